@@ -1,0 +1,63 @@
+#include "base/dtype.h"
+
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <cstring>
+
+namespace tessera {
+namespace {
+
+uint16_t to_bf16(float value) {
+  if (std::isnan(value)) return 0x7fc0;
+  const auto bits = std::bit_cast<uint32_t>(value);
+  return static_cast<uint16_t>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
+}
+
+template <class T>
+T read(const std::byte* at) {
+  T value;
+  std::memcpy(&value, at, sizeof value);
+  return value;
+}
+
+template <class T>
+void write(std::byte* at, T value) {
+  std::memcpy(at, &value, sizeof value);
+}
+
+float load(const std::byte* at, DType dtype) {
+  if (dtype == DType::bf16) return std::bit_cast<float>(uint32_t{read<uint16_t>(at)} << 16);
+  return dtype == DType::fp16 ? static_cast<float>(read<_Float16>(at)) : read<float>(at);
+}
+
+void store(std::byte* at, DType dtype, float value) {
+  switch (dtype) {
+    case DType::fp32:
+      return write(at, value);
+    case DType::bf16:
+      return write(at, to_bf16(value));
+    case DType::fp16:
+      return write(at, static_cast<_Float16>(value));
+  }
+}
+
+}  // namespace
+
+std::string_view name_of(DType dtype) {
+  if (dtype == DType::fp32) return "fp32";
+  return dtype == DType::bf16 ? "bf16" : "fp16";
+}
+
+void convert(const void* from, DType from_dtype, void* to, DType to_dtype, int64_t count) {
+  if (from_dtype == to_dtype) {
+    std::memcpy(to, from, count * size_of(to_dtype));
+    return;
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    const float value = load(static_cast<const std::byte*>(from) + i * size_of(from_dtype), from_dtype);
+    store(static_cast<std::byte*>(to) + i * size_of(to_dtype), to_dtype, value);
+  }
+}
+
+}  // namespace tessera

@@ -1,0 +1,2 @@
+add_library(tessera_ops INTERFACE)
+target_link_libraries(tessera_ops INTERFACE tessera_base)

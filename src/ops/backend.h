@@ -1,0 +1,99 @@
+// What a device must do to run a model. Work is enqueued in order, from one thread at a time; operations never
+// allocate or wait.
+#pragma once
+
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "ops/operations.h"
+
+namespace tessera {
+
+// Owns memory from a back end, which must outlive it. Aligned to at least 128 bytes; contents are unspecified.
+using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+struct DeviceInfo {
+  std::string name;
+  bool is_gpu = false;
+  int64_t free_bytes = 0;
+};
+
+// Rows of a weight as a checkpoint stores them, in host memory of any alignment. One of the strides is 1.
+struct HostRows {
+  const void* data = nullptr;
+  DType dtype = DType::bf16;
+  int32_t num_rows = 0;
+  int64_t row_stride = 0;  // in elements
+  int64_t column_stride = 1;
+};
+
+// What a back end must know of a model to check that it can run it and to size its scratch memory.
+struct Workload {
+  DType dtype = DType::bf16;
+  Heads heads;
+  int32_t width = 0;  // of the residual
+  int32_t page_size = 0;
+  StepLimits limits;
+};
+
+// Everything that the launches of a forward pass depend on.
+struct GraphKey {
+  int32_t num_tokens = 0;
+  int32_t num_samples = 0;
+  bool single_tokens = false;
+
+  auto operator<=>(const GraphKey&) const = default;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Start-up.
+  virtual DeviceInfo info() const = 0;
+  virtual DType activation_dtype(DType weight_dtype) const = 0;
+  // Throws an Error that names whatever this back end cannot run.
+  virtual int64_t scratch_bytes(const Workload& workload) const = 0;
+  // Gives the back end its piece of the workspace, before any operation.
+  virtual void configure(const Workload& workload, void* scratch) = 0;
+  virtual Buffer allocate(int64_t bytes) = 0;
+  // Host memory that `upload` and `download` reach without waiting.
+  virtual Buffer allocate_staging(int64_t bytes) = 0;
+
+  // Weights. `weight_bytes` ignores `weight.data`. Each row is packed exactly once; the source may go on return.
+  virtual int64_t weight_bytes(const Weight& weight) const = 0;
+  virtual void pack_rows(const Weight& weight, int32_t first_row, const HostRows& rows) = 0;
+  // Element (row, column) becomes random_weight(seed, row, column, deviation).
+  virtual void randomize(const Weight& weight, uint64_t seed, float deviation) = 0;
+
+  // Copies. Staging memory must stay untouched until a later marker is reached; with other host memory the call
+  // waits until it is done with it.
+  virtual void upload(void* to, const void* from_host, int64_t bytes) = 0;
+  virtual void download(void* to_host, const void* from, int64_t bytes) = 0;
+  virtual void copy(void* to, const void* from, int64_t bytes) = 0;
+
+  // `wait` returns once the work enqueued before the marker's last `mark` is done, and throws if the device failed.
+  static constexpr int num_markers = 8;
+  virtual void mark(int marker) = 0;
+  virtual void wait(int marker) = 0;
+
+  // Has the effect of `enqueue()`, which may call only operations. A back end may record them the first time that it
+  // sees a key and replay them afterwards.
+  virtual void run_graph(const GraphKey& key, const std::function<void()>& enqueue) = 0;
+
+  // Operations. `prepare` completes a batch, and comes before any other operation on it.
+  virtual void prepare(const Batch& batch) = 0;
+  virtual void embed(const Embed& op) = 0;
+  virtual void add_norm(const AddNorm& op) = 0;
+  virtual void linear(const Linear& op) = 0;
+  virtual void rope_angles(const RopeAngles& op) = 0;
+  virtual void rope_store(const RopeStore& op) = 0;
+  virtual void attention(const Attention& op) = 0;
+  virtual void sample(const Sample& op) = 0;
+};
+
+}  // namespace tessera
