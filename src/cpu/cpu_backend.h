@@ -1,0 +1,28 @@
+// The way in to the CPU back end. On one instruction path its results are the same bits for any batch, chunking,
+// thread count, page size or cache hit.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+
+#include "ops/backend.h"
+
+namespace tessera {
+
+// In rising order: a processor that has a path has those before it.
+enum class CpuPath : uint8_t { portable, avx2, avx512 };
+
+inline constexpr int max_cpu_threads = 1024;
+
+std::string_view name_of(CpuPath path);
+
+CpuPath best_cpu_path();
+
+// Zero threads means as many as affinity and the cgroup allow. The path is the best one, unless the environment
+// variable TESSERA_CPU_PATH names another.
+std::unique_ptr<Backend> make_cpu_backend(int num_threads);
+
+std::unique_ptr<Backend> make_cpu_backend(int num_threads, CpuPath path);
+
+}  // namespace tessera
