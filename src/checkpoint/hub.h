@@ -1,0 +1,23 @@
+// Turns the MODEL of a command line into a folder, downloading what is missing.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "checkpoint/progress.h"
+
+namespace tessera {
+
+// The parts of a model that a command needs. Each is fetched if the model has it; its reader reports it if not.
+struct ModelParts {
+  bool config = true;     // config.json and generation_config.json
+  bool tokenizer = true;  // tokenizer.json, its settings and chat templates
+  bool weights = true;
+};
+
+// `model` is a folder, which is returned as it is, or a Hugging Face id, org/name[@revision], which gives a snapshot in
+// huggingface_hub's cache. Reads the same environment variables as huggingface_hub.
+std::filesystem::path resolve_model(std::string_view model, const ModelParts& parts = {},
+                                    const Progress& progress = {});
+
+}  // namespace tessera

@@ -1,0 +1,61 @@
+// A model's weights in a back end's memory: how much room they need, and the two ways to fill them.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <vector>
+
+#include "checkpoint/progress.h"
+#include "checkpoint/safetensors.h"
+#include "model/spec.h"
+#include "ops/backend.h"
+
+namespace tessera {
+
+struct Projection {
+  Weight weight;
+  const float* bias = nullptr;  // optional
+};
+
+struct LayerWeights {
+  Norm attention_norm;
+  Projection qkv;
+  Norm query_norm;  // optional, with key_norm
+  Norm key_norm;
+  Projection attention_out;
+  Norm mlp_norm;
+  Projection mlp_in;
+  Projection mlp_out;
+};
+
+struct Weights {
+  Buffer memory;  // holds all the rest
+  Weight token_table;
+  Weight position_table;                    // optional
+  const float* rope_frequencies = nullptr;  // optional
+  std::vector<LayerWeights> layers;
+  Norm final_norm;
+  Weight head;  // the token table, if tied
+};
+
+// A checkpoint whose tensors are exactly those that its spec needs.
+struct Checkpoint {
+  ModelSpec spec;
+  Safetensors files;
+};
+
+// Throws an Error that names a missing, misshapen or unused tensor. Plan memory with the spec that this returns: as in
+// transformers, a head that config.json ties is untied if the files hold a different one.
+Checkpoint open_checkpoint(const std::filesystem::path& folder);
+
+int64_t count_parameters(const ModelSpec& spec);
+
+// The size of the one allocation that `load_weights` or `random_weights` makes.
+int64_t weights_bytes(const ModelSpec& spec, const Backend& backend, DType dtype);
+
+Weights load_weights(const Checkpoint& checkpoint, Backend& backend, DType dtype, const Progress& progress = {});
+
+// The same on every call: matrices of deviation 0.02, gains of 1 and biases of 0.
+Weights random_weights(const ModelSpec& spec, Backend& backend, DType dtype);
+
+}  // namespace tessera
