@@ -1,0 +1,42 @@
+// Turns a request's prompt into token ids. It needs the tokenizer's files alone: no weights or config.json.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <limits>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "protocol/request.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+
+namespace tessera::protocol {
+
+struct Prompt {
+  std::string text;  // as rendered; empty for a prompt given as ids
+  std::vector<int32_t> token_ids;
+};
+
+// Immutable, and cheap to copy.
+class Prompter {
+ public:
+  // A folder without tokenizer.json takes only prompts given as ids. `chat_template` replaces the checkpoint's own.
+  explicit Prompter(const std::filesystem::path& folder,
+                    const std::optional<std::filesystem::path>& chat_template = {});
+
+  const std::optional<Tokenizer>& tokenizer() const { return tokenizer_; }
+  bool has_chat_template() const { return chat_template_.has_value(); }
+
+  // A text that is plainly longer than `max_context` tokens is refused without being tokenized.
+  Prompt prepare(const Request& request, int32_t max_context = std::numeric_limits<int32_t>::max()) const;
+
+ private:
+  std::string render(const Chat& chat) const;
+
+  std::optional<Tokenizer> tokenizer_;
+  std::optional<ChatTemplate> chat_template_;
+};
+
+}  // namespace tessera::protocol
