@@ -3,6 +3,7 @@ project(tessera VERSION 0.1.0 LANGUAGES CXX)
 
 option(TESSERA_CUDA "Build the Hopper back end" OFF)
 option(TESSERA_TESTS "Build the tests and kernel benchmarks" OFF)
+set(TESSERA_SANITIZE "" CACHE STRING "A value for -fsanitize=, in a build without CUDA")
 
 include(cmake/Targets.cmake)
 include(cmake/Dependencies.cmake)

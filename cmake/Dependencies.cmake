@@ -4,7 +4,7 @@ find_package(Threads REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(fmt REQUIRED)
 
-foreach(name pcre2-8 utf8proc)
+foreach(name pcre2-8 utf8proc edit tinfo bsd md)
   find_library(${name}_archive lib${name}.a REQUIRED)
   add_library(static::${name} STATIC IMPORTED)
   set_target_properties(static::${name} PROPERTIES IMPORTED_LOCATION ${${name}_archive})

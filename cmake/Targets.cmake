@@ -15,7 +15,12 @@ endif()
 
 # Contraction is off so that the source alone decides how every sum is rounded.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
-add_link_options(-static-libstdc++ -static-libgcc)
+if(TESSERA_SANITIZE)
+  add_compile_options(-fsanitize=${TESSERA_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1 -O1)
+  add_link_options(-fsanitize=${TESSERA_SANITIZE})
+else()
+  add_link_options(-static-libstdc++ -static-libgcc)
+endif()
 
 # tessera_library(NAME SOURCES ... [USES ...]) declares the static library tessera_NAME.
 function(tessera_library name)
@@ -33,5 +38,5 @@ function(tessera_test name)
   target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
   target_link_libraries(${name}_test PRIVATE ${arg_USES} GTest::gmock GTest::gtest_main)
   include(GoogleTest)
-  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
+  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300)
 endfunction()

@@ -1,0 +1,59 @@
+# A thin front on CMakePresets.json. Each target first installs whatever it needs and the machine lacks.
+#
+#   make             build build/tessera
+#   make run         answer PROMPT with MODEL
+#   make test        run the C++ and Python tests
+#   make lint        check formatting, clang-tidy, ruff and mypy
+#   make acceptance  run the slow checks: real models, sanitizers, a bare system
+#
+# CUDA=1 or CUDA=0 overrides the default, which is to build the CUDA back end only where there is a GPU.
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why is the sky blue? Answer in two sentences.
+CUDA ?= $(if $(wildcard /dev/nvidiactl),1,0)
+
+ifeq ($(filter 0 1,$(CUDA)),)
+$(error CUDA must be 0 or 1)
+endif
+
+# Both reach the program through the environment, unexpanded, so that neither make nor the shell reads them as code.
+override MODEL := $(value MODEL)
+override PROMPT := $(value PROMPT)
+export MODEL PROMPT
+
+# $(call configure,PRESET)
+configure = $(if $(filter 1,$(CUDA)),nvcc=$$(scripts/find-nvcc) && CUDACXX=$$nvcc) \
+  cmake --preset $(1) -DTESSERA_CUDA=$(CUDA) --log-level=WARNING
+
+.PHONY: build run test build-tests lint acceptance
+.NOTPARALLEL:
+
+# Standard output is kept for the answer of `make run`.
+build:
+	@scripts/install build >&2
+	@$(call configure,release) >&2
+	@cmake --build --preset release >&2
+
+run: build
+	@build/tessera run -- "$$MODEL" "$$PROMPT"
+
+build-tests:
+	scripts/install build test
+	$(call configure,test)
+	cmake --build --preset test
+
+test: build-tests
+	ctest --preset test
+	.venv/bin/pytest -m 'not acceptance'
+
+lint:
+	scripts/install build test lint
+	$(call configure,test)
+	scripts/lint
+
+# ThreadSanitizer cannot lay out its shadow memory under the address randomisation of recent kernels.
+acceptance: build-tests
+	.venv/bin/pytest -m acceptance
+	cmake --preset asan && cmake --build --preset asan && ctest --preset asan
+	cmake --preset tsan && cmake --build --preset tsan && setarch --addr-no-randomize ctest --preset tsan
+	scripts/check-bare-system
