@@ -1,0 +1,48 @@
+// The engine's settings, named as the command line's flags. One that is left unset is chosen for the device.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace tessera {
+
+// One finished step. The whole batch decoded in it if `num_decodes` is the batch size.
+struct StepRecord {
+  std::chrono::steady_clock::time_point finished_at;
+  // Wall-clock time since the step before it finished or, if that is later, since it was planned.
+  std::chrono::steady_clock::duration duration{};
+  int32_t num_tokens = 0;
+  int32_t num_sequences = 0;
+  int32_t num_decodes = 0;  // sequences that computed nothing but their newest output token
+};
+
+struct EngineOptions {
+  std::string device = "auto";  // auto, cpu, cuda or cuda:N
+  std::string dtype = "auto";   // auto, bf16, fp16 or fp32
+  std::optional<int32_t> max_context;
+  std::optional<int32_t> max_batch;
+  std::optional<int32_t> max_step_tokens;
+  std::optional<int64_t> kv_tokens;
+  double memory_fraction = 0.9;  // of the device's free memory
+  std::optional<int32_t> page_size;
+  bool prefix_cache = true;
+  std::optional<int32_t> threads;  // of the CPU back end
+  bool cuda_graphs = true;
+  bool random_weights = false;
+
+  // The rest are not flags.
+
+  // How many ids the tokenizer has. Ids from here on pad the model's vocabulary, and are never sampled.
+  std::optional<int32_t> num_token_ids;
+  // 2 keeps the host a step ahead of a GPU. The CPU back end computes in the caller's time, and gets 1.
+  std::optional<int32_t> plans_outstanding;
+  // Called by the constructor, on its thread, as weights load.
+  std::function<void(int64_t loaded_bytes, int64_t total_bytes)> on_load_progress;
+  // Called on the step thread, before the step's events are delivered. It must be quick.
+  std::function<void(const StepRecord&)> on_step;
+};
+
+}  // namespace tessera
