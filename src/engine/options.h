@@ -7,6 +7,8 @@
 #include <optional>
 #include <string>
 
+#include "checkpoint/progress.h"
+
 namespace tessera {
 
 // One finished step. The whole batch decoded in it if `num_decodes` is the batch size.
@@ -40,7 +42,7 @@ struct EngineOptions {
   // 2 keeps the host a step ahead of a GPU. The CPU back end computes in the caller's time, and gets 1.
   std::optional<int32_t> plans_outstanding;
   // Called by the constructor, on its thread, as weights load.
-  std::function<void(int64_t loaded_bytes, int64_t total_bytes)> on_load_progress;
+  Progress on_load_progress;
   // Called on the step thread, before the step's events are delivered. It must be quick.
   std::function<void(const StepRecord&)> on_step;
 };
