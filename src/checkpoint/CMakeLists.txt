@@ -1,0 +1,3 @@
+tessera_library(checkpoint
+  SOURCES generation_config.cpp safetensors.cpp settings.cpp
+  USES tessera_base)

@@ -1,0 +1,37 @@
+// An open file descriptor.
+#pragma once
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <string_view>
+#include <system_error>
+
+#include "base/format.h"
+
+namespace tessera {
+
+// Reports the system call that has just failed.
+[[noreturn]] inline void fail_on_file(std::string_view action, const std::filesystem::path& path) {
+  const std::string reason = std::generic_category().message(errno);
+  fail("cannot {} {}: {}", action, path.string(), reason);
+}
+
+class Descriptor {
+ public:
+  Descriptor(const std::filesystem::path& path, int flags) : number_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {
+    if (number_ < 0) fail_on_file("open", path);
+  }
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() { close(number_); }
+
+  int number() const { return number_; }
+
+ private:
+  int number_;
+};
+
+}  // namespace tessera

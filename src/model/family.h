@@ -1,0 +1,72 @@
+// What a family's file provides, a reader of config.json and a table of tensor names, and the readers they share.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "checkpoint/settings.h"
+#include "model/spec.h"
+
+namespace tessera {
+
+// Names of modules, whose tensors end in ".weight" and ".bias". Those that a spec does not call for go unused.
+struct TensorNames {
+  // The modules whose outputs are joined into one projection, in order. Either all have their own, or one has all.
+  using Parts = std::array<std::string_view, 3>;
+
+  std::string_view head;
+  std::string_view prefix;  // of all that follow, unless the checkpoint leaves it out
+
+  std::string_view token_table;
+  std::string_view position_table;
+  std::string_view final_norm;
+  std::string_view layers;  // with a layer's index, the prefix of all that follow
+
+  std::string_view attention_norm;
+  Parts qkv;
+  std::string_view query_norm;
+  std::string_view key_norm;
+  std::string_view attention_out;
+  std::string_view mlp_norm;
+  Parts mlp_in;  // gates first
+  std::string_view mlp_out;
+  bool transposed = false;  // a layer's matrices are stored as [inputs, outputs]
+
+  std::array<std::string_view, 2> ignored_suffixes;  // of saved buffers that are not parameters
+};
+
+ModelSpec read_gpt2(const Settings& config);
+ModelSpec read_llama(const Settings& config);
+ModelSpec read_qwen2(const Settings& config);
+ModelSpec read_qwen3(const Settings& config);
+
+// Well above any real model, and low enough that no size computed from them overflows.
+inline constexpr int32_t max_vocab_size = 1 << 22;
+inline constexpr int32_t max_model_context = 1 << 30;
+inline constexpr int32_t max_layers = 1 << 10;
+inline constexpr int32_t max_width = 1 << 17;
+inline constexpr int32_t max_mlp_width = 1 << 20;
+inline constexpr int32_t max_heads = 1 << 10;
+inline constexpr int32_t max_head_size = 1 << 10;
+
+// What transformers takes for a setting that config.json leaves out.
+struct LlamaDefaults {
+  int32_t vocab_size = 0;
+  int32_t max_context = 0;
+  int32_t mlp_width = 0;
+  int32_t num_kv_heads = 0;  // 0: one for each query head
+  int32_t head_size = 0;     // 0: the width divided among the heads
+};
+
+// The settings and tensor names of Llama that its descendants share. It sets no biases.
+ModelSpec read_llama_like(const Settings& config, const LlamaDefaults& defaults);
+
+// The size of a head when `num_heads`, read from `heads_key`, share the width.
+int32_t divide_width(const Settings& config, const char* heads_key, int32_t width, int32_t num_heads);
+
+Activation read_activation(const Settings& config, const char* key, Activation fallback);
+
+// Refuses a window that some layer uses, reading the settings as Qwen2 and Qwen3 do.
+void refuse_qwen_window(const Settings& config, const ModelSpec& spec);
+
+}  // namespace tessera
