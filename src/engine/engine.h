@@ -43,8 +43,10 @@ MemoryPlan plan_memory(const std::filesystem::path& model_folder, const EngineOp
 // Every method may be called from any thread.
 class Engine {
  public:
-  // Loads the model. Bad options and a model that does not fit throw an Error before any weight is read.
-  Engine(const std::filesystem::path& model_folder, const EngineOptions& options);
+  // Loads the model. Bad options and a model that does not fit throw an Error before any weight is read. A
+  // `given_backend` takes the place of the one that the options name.
+  Engine(const std::filesystem::path& model_folder, const EngineOptions& options,
+         std::unique_ptr<Backend> given_backend = nullptr);
   // Open requests finish as cancelled.
   ~Engine();
 

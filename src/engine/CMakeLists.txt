@@ -1,0 +1,3 @@
+tessera_library(engine
+  SOURCES engine.cpp event_queue.cpp setup.cpp step_loop.cpp
+  USES tessera_cpu tessera_cuda tessera_runner tessera_schedule)

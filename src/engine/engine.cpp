@@ -1,0 +1,154 @@
+// Loads a model, checks requests, and hands them to the step loop.
+#include "engine/engine.h"
+
+#include <atomic>
+#include <cmath>
+#include <random>
+
+#include "base/format.h"
+#include "base/random.h"
+#include "engine/setup.h"
+#include "engine/step_loop.h"
+#include "model/weights.h"
+
+namespace tessera {
+namespace {
+
+// Below this, dividing by the temperature can overflow, and the draw is greedy in all but exact ties.
+constexpr float min_temperature = 1e-6f;
+
+// For a config.json that does not say.
+std::optional<DType> dtype_of_largest_tensor(const Safetensors& files) {
+  const StoredTensor* largest = nullptr;
+  for (const auto& [name, tensor] : files.tensors()) {
+    if (tensor.dtype && (largest == nullptr || tensor.bytes.size() > largest->bytes.size())) largest = &tensor;
+  }
+  return largest != nullptr ? largest->dtype : std::nullopt;
+}
+
+void check_token_ids(std::string_view field, const std::vector<int32_t>& ids, int32_t vocab_size) {
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (ids[i] < 0 || ids[i] >= vocab_size) {
+      fail("{} has the token id {} at index {}, but this model's ids are from 0 to {}.", field, ids[i], i,
+           vocab_size - 1);
+    }
+  }
+}
+
+SampleRow sampling_of(const GenerationRequest& request, int32_t vocab_size, uint64_t seed) {
+  if (request.temperature < min_temperature || request.top_p == 0) return {};
+  return {.temperature = request.temperature,
+          .top_k = request.top_k > 0 && request.top_k < vocab_size ? request.top_k : 0,
+          .top_p = request.top_p,
+          .seed = seed};
+}
+
+uint64_t entropy() {
+  std::random_device device;
+  return std::uniform_int_distribution<uint64_t>()(device);
+}
+
+}  // namespace
+
+// Each member uses those before it.
+struct Engine::State {
+  std::unique_ptr<Backend> backend;
+  ModelSpec spec;
+  MemoryPlan memory;
+  Weights weights;
+  std::optional<Runner> runner;
+  std::optional<StepLoop> loop;
+  std::atomic<uint64_t> seed_counter = entropy();
+};
+
+MemoryPlan plan_memory(const std::filesystem::path& model_folder, const EngineOptions& options) {
+  check_options(options);
+  const std::unique_ptr<Backend> backend = make_backend(options);
+  const ModelSpec spec = read_model_spec(model_folder);
+  return plan_memory(spec, *backend, memory_options(options, spec, backend->info()));
+}
+
+Engine::Engine(const std::filesystem::path& model_folder, const EngineOptions& options,
+               std::unique_ptr<Backend> given_backend)
+    : state_(std::make_unique<State>()) {
+  check_options(options);
+  state_->backend = given_backend ? std::move(given_backend) : make_backend(options);
+  Backend& backend = *state_->backend;
+  ModelSpec& spec = state_->spec;
+  MemoryPlan& memory = state_->memory;
+
+  std::optional<Checkpoint> checkpoint;
+  if (!options.random_weights) checkpoint.emplace(open_checkpoint(model_folder));
+  spec = checkpoint ? checkpoint->spec : read_model_spec(model_folder);
+  if (checkpoint && !spec.stored_dtype) spec.stored_dtype = dtype_of_largest_tensor(checkpoint->files);
+
+  memory = plan_memory(spec, backend, memory_options(options, spec, backend.info()));
+  if (!memory.fits()) throw Error(memory.shortfall);
+  state_->weights = checkpoint ? load_weights(*checkpoint, backend, memory.dtype, options.on_load_progress)
+                               : random_weights(spec, backend, memory.dtype);
+
+  state_->runner.emplace(backend, spec, state_->weights, memory,
+                         RunnerOptions{.num_token_ids = options.num_token_ids, .graphs = options.cuda_graphs});
+  state_->loop.emplace(*state_->runner,
+                       SchedulerOptions{.limits = memory.limits,
+                                        .page_size = memory.page_size,
+                                        .num_pages = memory.num_pages,
+                                        .prefix_cache = options.prefix_cache},
+                       options.plans_outstanding.value_or(memory.device.is_gpu ? 2 : 1), options.on_step);
+}
+
+Engine::~Engine() = default;
+
+const ModelSpec& Engine::spec() const { return state_->spec; }
+
+const MemoryPlan& Engine::memory_plan() const { return state_->memory; }
+
+void Engine::validate(const GenerationRequest& request) const {
+  const int32_t context = memory_plan().limits.max_context;
+  if (request.prompt.empty()) fail("the prompt has no tokens. Give at least one.");
+  if (std::ssize(request.prompt) >= context) {
+    fail("the prompt has {} tokens, but the context holds {}, the answer included. Shorten the prompt{}.",
+         request.prompt.size(), context,
+         context < spec().max_context
+             ? format_text(", or raise --max-context and --kv-tokens: the model allows {}", spec().max_context)
+             : "");
+  }
+  check_token_ids("the prompt", request.prompt, spec().vocab_size);
+  check_token_ids("stop_token_ids", request.stop_tokens, spec().vocab_size);
+  if (request.max_tokens && *request.max_tokens < 1) {
+    fail("max_tokens is {}, but must be at least 1.", *request.max_tokens);
+  }
+  if (!std::isfinite(request.temperature) || request.temperature < 0) {
+    fail("temperature is {}, but must be a finite number, 0 or more.", request.temperature);
+  }
+  if (request.top_k < -1) fail("top_k is {}, but must be positive, or 0 or -1 to turn it off.", request.top_k);
+  if (!(request.top_p >= 0 && request.top_p <= 1)) fail("top_p is {}, but must be from 0 to 1.", request.top_p);
+}
+
+RequestId Engine::submit(GenerationRequest request, const std::shared_ptr<EventQueue>& events) {
+  std::vector<GenerationRequest> one;
+  one.push_back(std::move(request));
+  return submit(std::move(one), events).front();
+}
+
+std::vector<RequestId> Engine::submit(std::vector<GenerationRequest> requests,
+                                      const std::shared_ptr<EventQueue>& events) {
+  std::vector<Arrival> arrivals;
+  arrivals.reserve(requests.size());
+  for (GenerationRequest& request : requests) {
+    validate(request);
+    const uint64_t seed = request.seed ? *request.seed : scramble(state_->seed_counter++);
+    SequenceOptions options{.max_tokens = request.max_tokens.value_or(memory_plan().limits.max_context),
+                            .sampling = sampling_of(request, spec().vocab_size, seed),
+                            .stop_tokens = std::move(request.stop_tokens),
+                            .cache_salt = std::move(request.cache_salt)};
+    arrivals.push_back({.prompt = std::move(request.prompt), .options = std::move(options), .events = events});
+  }
+  return state_->loop->submit(std::move(arrivals));
+}
+
+void Engine::cancel(RequestId request) { state_->loop->cancel(request); }
+
+EngineStatistics Engine::statistics() const { return state_->loop->statistics(); }
+
+}  // namespace tessera

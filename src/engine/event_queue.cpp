@@ -1,0 +1,43 @@
+// One lock and one wake-up serve all of a step's events.
+#include "engine/event_queue.h"
+
+#include <iterator>
+#include <utility>
+
+namespace tessera {
+
+std::vector<Event> EventQueue::wait() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [this] { return ready(); });
+  return take();
+}
+
+std::vector<Event> EventQueue::wait_for(std::chrono::milliseconds timeout) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, timeout, [this] { return ready(); });
+  return take();
+}
+
+void EventQueue::wake() {
+  {
+    const std::lock_guard lock(mutex_);
+    woken_ = true;
+  }
+  changed_.notify_one();
+}
+
+void EventQueue::push(std::vector<Event>& events) {
+  {
+    const std::lock_guard lock(mutex_);
+    events_.insert(events_.end(), std::make_move_iterator(events.begin()), std::make_move_iterator(events.end()));
+  }
+  events.clear();
+  changed_.notify_one();
+}
+
+std::vector<Event> EventQueue::take() {
+  woken_ = false;
+  return std::exchange(events_, {});
+}
+
+}  // namespace tessera

@@ -1,0 +1,72 @@
+// Pads steps to graph shapes, and carves the workspace.
+#include "runner/step_memory.h"
+
+#include <algorithm>
+
+namespace tessera {
+namespace {
+
+int32_t padded_tokens(int32_t count) { return count <= 8 ? 8 : round_up(count, count <= 64 ? 16 : 32); }
+
+// The head streams its weights whatever the rows, so coarse buckets cost little and keep the graphs few.
+int32_t padded_samples(int32_t count, int32_t num_slices) {
+  for (const int32_t bucket : {0, 8, 64}) {
+    if (count <= bucket) return std::min(bucket, num_slices);
+  }
+  return num_slices;
+}
+
+}  // namespace
+
+StepShape exact_shape(const StepPlan& plan) {
+  return {.num_tokens = static_cast<int32_t>(plan.tokens.size()),
+          .num_slices = static_cast<int32_t>(plan.slices.size()),
+          .num_samples = static_cast<int32_t>(plan.samples.size()),
+          .single_tokens = plan.tokens.size() == plan.slices.size()};
+}
+
+StepShape graph_shape(const StepShape& exact, const StepLimits& limits) {
+  const int32_t num_tokens = std::min(padded_tokens(exact.num_tokens), limits.max_tokens);
+  const int32_t num_slices = std::min(num_tokens, limits.max_slices);
+  return {.num_tokens = num_tokens,
+          .num_slices = num_slices,
+          .num_samples = exact.single_tokens ? num_slices : padded_samples(exact.num_samples, num_slices),
+          .single_tokens = exact.single_tokens};
+}
+
+StepInputs carve_inputs(std::byte* block, const StepShape& shape, int64_t num_pages) {
+  Workspace pieces(block);
+  return {.slices = pieces.take<Slice>(shape.num_slices),
+          .samples = pieces.take<SampleRow>(shape.num_samples),
+          .tokens = pieces.take<int32_t>(shape.num_tokens),
+          .pages = pieces.take<int32_t>(num_pages),
+          .size_bytes = pieces.used_bytes()};
+}
+
+Workload workload_of(const ModelSpec& spec, const MemoryPlan& memory) {
+  return {.dtype = memory.dtype,
+          .heads = spec.heads,
+          .width = spec.width,
+          .page_size = memory.page_size,
+          .limits = memory.limits};
+}
+
+StepMemory carve_step_memory(Workspace& workspace, const ModelSpec& spec, const Backend& backend,
+                             const Workload& workload) {
+  const StepLimits& limits = workload.limits;
+  const StepShape largest{
+      .num_tokens = limits.max_tokens, .num_slices = limits.max_slices, .num_samples = limits.max_slices};
+  const int64_t max_pages = limits.max_slices * ceil_div<int64_t>(limits.max_context, workload.page_size);
+  const int64_t input_bytes = carve_inputs(nullptr, largest, max_pages).size_bytes;
+  return {.inputs = workspace.take<std::byte>(input_bytes),
+          .input_bytes = input_bytes,
+          .positions = workspace.take<int32_t>(limits.max_tokens),
+          .slots = workspace.take<int32_t>(limits.max_tokens),
+          .sampled_from = workspace.take<int32_t>(limits.max_slices),
+          .sampled = workspace.take<int32_t>(limits.max_slices),
+          .rows = workspace.take<RowState>(limits.max_slices),
+          .activations = carve_activations(workspace, spec, backend.activation_dtype(workload.dtype), limits),
+          .scratch = workspace.take<std::byte>(backend.scratch_bytes(workload))};
+}
+
+}  // namespace tessera
