@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "text/tokenizer.h"
 
@@ -23,6 +25,8 @@ class Detokenizer {
   std::string finish();
 
  private:
+  std::optional<std::string_view> printed_token(int32_t id) const;
+
   Tokenizer tokenizer_;
   bool skip_special_tokens_;
   bool at_start_ = true;    // no token has been decoded yet
