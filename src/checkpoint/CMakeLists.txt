@@ -1,3 +1,8 @@
 tessera_library(checkpoint
   SOURCES generation_config.cpp safetensors.cpp settings.cpp
-  USES tessera_base)
+          http.cpp hub.cpp hub_cache.cpp hub_client.cpp hub_settings.cpp
+  USES tessera_base ${CMAKE_DL_LIBS})
+
+# Only libcurl's headers: the library is loaded when a download needs it.
+find_package(CURL REQUIRED)
+target_include_directories(tessera_checkpoint SYSTEM PRIVATE ${CURL_INCLUDE_DIRS})
