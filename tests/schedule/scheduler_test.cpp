@@ -1,0 +1,231 @@
+// The promises of the scheduler and its page pool that tokens alone do not show.
+#include "schedule/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <deque>
+#include <map>
+#include <numeric>
+
+#include "schedule/fake_runner.h"
+
+namespace tessera {
+namespace {
+
+using Tokens = std::vector<int32_t>;
+
+Tokens counting(int32_t count, int32_t first = 0) {
+  Tokens tokens(count);
+  std::iota(tokens.begin(), tokens.end(), first);
+  return tokens;
+}
+
+Tokens alone(Tokens history, int32_t count, const SampleRow& sampling = {}) {
+  for (int32_t i = 0; i < count; ++i) history.push_back(FakeRunner::next_token(history, sampling));
+  return {history.end() - count, history.end()};
+}
+
+SchedulerOptions pages_of_four(int32_t num_pages = 16, int32_t max_tokens = 32, int32_t max_slices = 4) {
+  return {.limits = {.max_tokens = max_tokens, .max_slices = max_slices, .max_context = 24},
+          .page_size = 4,
+          .num_pages = num_pages};
+}
+
+struct Rig {
+  explicit Rig(const SchedulerOptions& options = pages_of_four()) : scheduler(options), runner(options) {}
+
+  StepPlan launch() {
+    StepPlan plan = scheduler.plan();
+    if (!plan.empty()) results.push_back(runner.run(plan));
+    return plan;
+  }
+
+  void retire() {
+    for (const SequenceEvent& event : scheduler.commit(results.front())) {
+      output[event.id].push_back(event.token);
+      last[event.id] = event;
+    }
+    results.pop_front();
+  }
+
+  // With two plans outstanding.
+  void drain() {
+    for (launch(); !results.empty(); launch()) {
+      if (results.size() < 2) launch();
+      retire();
+    }
+  }
+
+  int32_t cached_tokens_of(const Tokens& prompt, const std::string& salt = "") {
+    scheduler.add(++next_id, prompt, {.max_tokens = 1, .cache_salt = salt});
+    drain();
+    EXPECT_EQ(output[next_id], alone(prompt, 1));
+    return last[next_id].num_cached_tokens;
+  }
+
+  Scheduler scheduler;
+  FakeRunner runner;
+  std::deque<StepResult> results;
+  std::map<SequenceId, Tokens> output;
+  std::map<SequenceId, SequenceEvent> last;
+  SequenceId next_id = 100;
+};
+
+TEST(Scheduler, DecodesGoFirstAndAPromptIsChunkedIntoWhatIsLeft) {
+  Rig rig(pages_of_four(16, 8));
+  rig.scheduler.add(1, counting(2), {});
+  rig.launch();
+  rig.scheduler.add(2, counting(10, 5), {});
+  const StepPlan second = rig.launch();
+  EXPECT_EQ(second.tokens, (Tokens{pending_token, 5, 6, 7, 8, 9, 10, 11}));
+  EXPECT_EQ(second.samples.size(), 1);
+  const StepPlan third = rig.launch();
+  EXPECT_EQ(third.tokens, (Tokens{pending_token, 12, 13, 14}));
+  EXPECT_EQ(third.samples.size(), 2);
+  EXPECT_EQ(rig.scheduler.num_planned_decodes(), 1);
+}
+
+TEST(Scheduler, NoStepIsPlannedPastMaxTokensOrTheContext) {
+  Rig rig;
+  rig.scheduler.add(1, counting(5), {.max_tokens = 3});
+  rig.scheduler.add(2, counting(22), {});
+  rig.drain();
+  EXPECT_EQ(rig.output[1], alone(counting(5), 3));
+  EXPECT_EQ(rig.output[2], alone(counting(22), 2));
+  EXPECT_EQ(rig.last[2].finish, FinishReason::length);
+  EXPECT_EQ(rig.scheduler.counters().num_computed_tokens, (5 + 2) + (22 + 1));
+}
+
+TEST(Scheduler, StopSeenLateDropsTheExtraToken) {
+  Rig rig;
+  const Tokens first = alone(counting(5), 1);
+  rig.scheduler.add(1, counting(5), {.stop_tokens = first});
+  rig.drain();
+  EXPECT_EQ(rig.scheduler.counters().num_steps, 2);
+  EXPECT_EQ(rig.output[1], first);
+  EXPECT_EQ(rig.last[1].finish, FinishReason::stop);
+}
+
+TEST(Scheduler, RowAndPagesAreKeptUntilTheLastStepThatUsesThemRetires) {
+  Rig rig(pages_of_four(16, 32, 1));
+  rig.scheduler.add(1, counting(6), {});
+  rig.scheduler.add(2, counting(3), {});
+  rig.launch();
+  rig.launch();
+  EXPECT_TRUE(rig.scheduler.cancel(1));
+  EXPECT_FALSE(rig.scheduler.cancel(1));
+  rig.retire();
+  EXPECT_EQ(rig.scheduler.num_used_pages(), 2);
+  EXPECT_TRUE(rig.launch().empty());
+  rig.retire();
+  EXPECT_EQ(rig.scheduler.num_used_pages(), 0);
+  EXPECT_EQ(rig.launch().tokens, counting(3));
+  EXPECT_FALSE(rig.output.contains(1));
+}
+
+TEST(Scheduler, PreemptedRequestResumesWithTheSameTokens) {
+  Rig rig(pages_of_four(6));
+  rig.scheduler.add(1, counting(4), {.max_tokens = 18});
+  rig.scheduler.add(2, counting(4, 7), {.max_tokens = 18});
+  rig.drain();
+  EXPECT_EQ(rig.scheduler.counters().num_preemptions, 1);
+  EXPECT_EQ(rig.output[1], alone(counting(4), 18));
+  EXPECT_EQ(rig.output[2], alone(counting(4, 7), 18));
+  EXPECT_EQ(rig.last[2].num_cached_tokens, 0);
+}
+
+TEST(Scheduler, CacheOfJustTheRightSizeRunsTheWholeBatchTogether) {
+  Rig rig(pages_of_four(12));
+  for (int32_t id = 0; id < 4; ++id) rig.scheduler.add(id, counting(6, id), {.max_tokens = 7});
+  rig.drain();
+  EXPECT_EQ(rig.scheduler.counters().num_steps, 7);
+}
+
+TEST(Scheduler, ForkSharesFullPagesAndCopiesThePartFilledOne) {
+  Rig rig;
+  rig.scheduler.add(1, counting(10), {.max_tokens = 4});
+  rig.launch();
+  rig.retire();
+  rig.scheduler.fork(1, 2, {.choice = 1});
+  EXPECT_EQ(rig.scheduler.num_used_pages(), 3);
+  const StepPlan plan = rig.launch();
+  EXPECT_EQ(plan.tokens.size(), 2);
+  ASSERT_FALSE(plan.copies.empty());
+  EXPECT_EQ(plan.pages[1], plan.pages[4]);
+  EXPECT_NE(plan.pages[2], plan.pages[5]);
+  rig.drain();
+  Tokens history = counting(10);
+  history.push_back(rig.output[1].front());
+  EXPECT_EQ(rig.output[1], alone(counting(10), 4));
+  EXPECT_EQ(rig.output[2], alone(history, 3, {.choice = 1}));
+}
+
+TEST(PrefixCache, WhollyCachedPromptStillComputesItsLastToken) {
+  Rig rig;
+  EXPECT_EQ(rig.cached_tokens_of(counting(12)), 0);
+  EXPECT_EQ(rig.cached_tokens_of(counting(12)), 8);
+  EXPECT_EQ(rig.cached_tokens_of(counting(13)), 12);
+}
+
+TEST(PrefixCache, GeneratedTokensAreCachedForTheNextTurn) {
+  Rig rig;
+  rig.scheduler.add(1, counting(3), {.max_tokens = 10});
+  rig.drain();
+  Tokens conversation = counting(3);
+  conversation.insert(conversation.end(), rig.output[1].begin(), rig.output[1].end());
+  EXPECT_EQ(rig.cached_tokens_of(conversation), 12);
+}
+
+TEST(PrefixCache, SaltsKeepRequestsApartEvenIfHashesCollide) {
+  for (const uint64_t hash_mask : {~uint64_t{0}, uint64_t{0}}) {
+    SchedulerOptions options = pages_of_four();
+    options.hash_mask = hash_mask;
+    Rig rig(options);
+    EXPECT_EQ(rig.cached_tokens_of(counting(5), "a"), 0);
+    EXPECT_EQ(rig.cached_tokens_of(counting(5), "a"), 4);
+    EXPECT_EQ(rig.cached_tokens_of(counting(5), "b"), 0);
+    EXPECT_EQ(rig.cached_tokens_of(counting(5)), 0);
+  }
+}
+
+TEST(PrefixCache, SameTokensAfterAnotherPrefixAreNoHitEvenIfHashesCollide) {
+  SchedulerOptions options = pages_of_four();
+  options.hash_mask = 0;
+  Rig rig(options);
+  rig.cached_tokens_of(counting(9));
+  EXPECT_EQ(rig.cached_tokens_of(counting(5, 4)), 0);
+}
+
+TEST(PrefixCache, CanBeTurnedOff) {
+  SchedulerOptions options = pages_of_four();
+  options.prefix_cache = false;
+  Rig rig(options);
+  rig.cached_tokens_of(counting(13));
+  EXPECT_EQ(rig.cached_tokens_of(counting(13)), 0);
+}
+
+TEST(PrefixCache, EvictsTheLongestIdleSequenceFromItsEnd) {
+  Rig rig(pages_of_four(6));
+  rig.cached_tokens_of(counting(9));
+  rig.cached_tokens_of(counting(9, 1));
+  EXPECT_EQ(rig.cached_tokens_of(counting(9)), 8);
+  rig.cached_tokens_of(counting(9, 2));  // takes the two free pages and one more
+  EXPECT_EQ(rig.cached_tokens_of(counting(9)), 8);
+  EXPECT_EQ(rig.cached_tokens_of(counting(9, 1)), 4);
+}
+
+TEST(PrefixCache, NonFiniteLogitsFailOneRequestAndLeaveNoPages) {
+  Rig rig(pages_of_four(16, 10));
+  Tokens poisoned = counting(14);
+  poisoned[9] = FakeRunner::poison_token;  // spoils the first chunk, which samples nothing
+  rig.scheduler.add(1, poisoned, {});
+  rig.scheduler.add(2, counting(9), {.max_tokens = 4});
+  rig.drain();
+  EXPECT_EQ(rig.output[1], Tokens{non_finite_token});
+  EXPECT_EQ(rig.last[1].finish, FinishReason::error);
+  EXPECT_EQ(rig.output[2], alone(counting(9), 4));
+  EXPECT_EQ(rig.cached_tokens_of(counting(9)), 8);
+}
+
+}  // namespace
+}  // namespace tessera
