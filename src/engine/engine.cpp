@@ -151,4 +151,6 @@ void Engine::cancel(RequestId request) { state_->loop->cancel(request); }
 
 EngineStatistics Engine::statistics() const { return state_->loop->statistics(); }
 
+void Engine::check_health() const { state_->loop->check_health(); }
+
 }  // namespace tessera

@@ -67,6 +67,9 @@ class Engine {
 
   EngineStatistics statistics() const;
 
+  // Throws an Error if the device has failed, which tells the error events of that from those of one bad request.
+  void check_health() const;
+
  private:
   struct State;
   std::unique_ptr<State> state_;

@@ -54,6 +54,11 @@ EngineStatistics StepLoop::statistics() const {
   return statistics;
 }
 
+void StepLoop::check_health() const {
+  const std::lock_guard lock(mutex_);
+  if (failure_) throw Error(*failure_);
+}
+
 void StepLoop::run() {
   try {
     while (read_inbox()) {

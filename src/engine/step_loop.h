@@ -32,6 +32,7 @@ class StepLoop {
   std::vector<RequestId> submit(std::vector<Arrival> arrivals);
   void cancel(RequestId id);
   EngineStatistics statistics() const;
+  void check_health() const;
 
  private:
   using Clock = std::chrono::steady_clock;
