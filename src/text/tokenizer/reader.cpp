@@ -323,7 +323,7 @@ TokenizerPipeline build(const Node& root, std::string_view source, const Node& c
     if (list == nullptr) return;
     for (const Node& token : list_of(*list)) tokens.push_back(read_added_token(token));
   });
-  within(config_source, "the special tokens", [&] { add_configured_tokens(config, tokens); });
+  within(config_source, "the token list", [&] { add_configured_tokens(config, tokens); });
   pipeline.add_tokens(tokens);
 
   for (const std::vector<int32_t>* ids : {&pipeline.frame.before, &pipeline.frame.after}) {
