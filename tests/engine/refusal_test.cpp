@@ -1,0 +1,161 @@
+// Bad options, bad requests and failures: each gets one clear message, and nothing else suffers.
+#include <limits>
+#include <utility>
+
+#include "engine/harness.h"
+
+namespace tessera {
+namespace {
+
+using testing::IsSubstring;
+
+constexpr float nan = std::numeric_limits<float>::quiet_NaN();
+
+std::string error_of(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+TEST(EngineOptions, OutOfRangeOptionIsRefusedByName) {
+  const TinyModel model;
+  const std::vector<std::pair<const char*, EngineOptions>> cases{
+      {"--device is 'tpu'", {.device = "tpu"}},
+      {"--device", {.device = "cuda:"}},
+      {"--device", {.device = "cuda:-1"}},
+      {"--device", {.device = "cuda:1x"}},
+      {"--device", {.device = "cuda:99999999999"}},
+      {"--dtype is 'int8'", {.dtype = "int8"}},
+      {"--max-context is 1,", {.max_context = 1}},
+      {"at most 1024 tokens", {.device = "cpu", .max_context = 1025}},
+      {"--max-batch is 0", {.max_batch = 0}},
+      {"--max-batch", {.max_batch = std::numeric_limits<int32_t>::max()}},
+      {"--max-step-tokens is -4", {.max_step_tokens = -4}},
+      {"--kv-tokens", {.kv_tokens = std::numeric_limits<int64_t>::max()}},
+      {"--kv-tokens is 64, too few", {.device = "cpu", .max_context = 128, .kv_tokens = 64}},
+      {"--memory-fraction is 0,", {.memory_fraction = 0}},
+      {"--memory-fraction is 1.5", {.memory_fraction = 1.5}},
+      {"--memory-fraction is nan", {.memory_fraction = nan}},
+      {"--page-size is 0", {.page_size = 0}},
+      {"--threads is 0", {.threads = 0}},
+  };
+  for (auto each : cases) {
+    each.second.random_weights = true;
+    EXPECT_PRED_FORMAT2(IsSubstring, each.first, error_of([&] { Engine(model.folder(), each.second); }));
+    EXPECT_PRED_FORMAT2(IsSubstring, each.first, error_of([&] { plan_memory(model.folder(), each.second); }));
+  }
+}
+
+TEST(EngineOptions, GpuThatCannotBeUsedIsAnErrorAndNotTheCpu) {
+  EXPECT_THROW(Engine(TinyModel().folder(), {.device = "cuda:999", .random_weights = true}), Error);
+}
+
+TEST(EngineOptions, DtypeFollowsTheCheckpointButAGpuRunsFp32AsBf16) {
+  const auto dtype_of = [](const char* stored, bool on_gpu, const char* asked = "auto") {
+    EngineOptions options = tiny_options();
+    options.dtype = asked;
+    const Engine engine(TinyModel({.dtype = stored}).folder(), options, on_gpu ? std::make_unique<FakeGpu>() : nullptr);
+    return engine.memory_plan().dtype;
+  };
+  EXPECT_EQ(dtype_of("float32", false), DType::fp32);
+  EXPECT_EQ(dtype_of("float32", true), DType::bf16);
+  EXPECT_EQ(dtype_of("float16", true), DType::fp16);
+  EXPECT_EQ(dtype_of("bfloat16", false, "fp32"), DType::fp32);
+}
+
+TEST(EngineOptions, ModelThatIsTooBigStopsTheEngineButNotThePlan) {
+  const TinyModel model;
+  const EngineOptions options{.device = "cpu", .memory_fraction = 1e-9, .random_weights = true};
+  EXPECT_FALSE(plan_memory(model.folder(), options).fits());
+  EXPECT_PRED_FORMAT2(IsSubstring, "does not fit", error_of([&] { Engine(model.folder(), options); }));
+}
+
+TEST(EngineRequests, BadRequestIsRefusedBeforeSchedulingAndOthersGoOn) {
+  Engine engine(TinyModel().folder(), tiny_options());
+  const auto queue = std::make_shared<EventQueue>();
+  const RequestId good = engine.submit(greedy(5, 1, 50), queue);
+  const std::vector<std::pair<const char*, GenerationRequest>> cases{
+      {"no tokens", {}},
+      {"has 1024 tokens, but the context holds 1024", {.prompt = Tokens(1024)}},
+      {"token id 500 at index 1", {.prompt = {0, 500}}},
+      {"token id -1", {.prompt = {-1}}},
+      {"stop_token_ids has the token id 191222", {.prompt = {0}, .stop_tokens = {191222}}},
+      {"max_tokens is 0", {.prompt = {0}, .max_tokens = 0}},
+      {"temperature is -1", {.prompt = {0}, .temperature = -1}},
+      {"temperature is nan", {.prompt = {0}, .temperature = nan}},
+      {"temperature is inf", {.prompt = {0}, .temperature = std::numeric_limits<float>::infinity()}},
+      {"top_k is -2", {.prompt = {0}, .top_k = -2}},
+      {"top_p is 1.5", {.prompt = {0}, .top_p = 1.5}},
+      {"top_p is nan", {.prompt = {0}, .top_p = nan}},
+  };
+  for (const auto& each : cases) {
+    const Requests with_a_good_one{greedy(5, 2, 1), each.second};
+    EXPECT_PRED_FORMAT2(IsSubstring, each.first, error_of([&] { engine.submit(with_a_good_one, queue); }));
+  }
+  EXPECT_EQ(gather(*queue, {good})[0].tokens.size(), 50);
+  EXPECT_EQ(engine.statistics().num_generated_tokens, 50);
+}
+
+// Makes the first token's embedding infinite in the first step, as an overflow would.
+class OverflowingGpu : public FakeGpu {
+ public:
+  void embed(const Embed& op) override {
+    FakeGpu::embed(op);
+    if (!std::exchange(overflowed_, true)) copy(op.residual.data, &infinity, sizeof infinity);
+  }
+
+ private:
+  static constexpr float infinity = std::numeric_limits<float>::infinity();
+  bool overflowed_ = false;
+};
+
+TEST(EngineFailures, NonFiniteLogitsFailOnlyTheirRequestAndAreNotCached) {
+  const TinyModel model;
+  EngineOptions options = tiny_options();
+  options.cuda_graphs = false;
+  const Requests requests{greedy(140, 1, 8), greedy(9, 2, 8)};
+  Engine healthy(model.folder(), options);
+  const auto expected = tokens_of(generate(healthy, requests));
+
+  Engine engine(model.folder(), options, std::make_unique<OverflowingGpu>());
+  const auto answers = generate(engine, requests);
+  EXPECT_EQ(answers[0].last.finish, FinishReason::error);
+  EXPECT_PRED_FORMAT2(IsSubstring, "not finite", answers[0].last.error);
+  EXPECT_EQ(tokens_of(answers), (std::vector{Tokens{}, expected[1]}));
+  EXPECT_NO_THROW(engine.check_health());
+  EXPECT_EQ(tokens_of(generate(engine, requests)), expected);
+}
+
+TEST(EngineFailures, DeviceFailureFailsEveryOpenRequestAndRefusesNewOnes) {
+  auto gpu = std::make_unique<FakeGpu>();
+  EngineOptions options = tiny_options();
+  options.max_batch = 2;
+  options.on_step = [device = gpu.get()](const StepRecord&) { device->broken = true; };
+  Engine engine(TinyModel().folder(), options, std::move(gpu));
+  for (const Answer& answer : generate(engine, Requests(5, greedy(5, 1, 50)))) {
+    EXPECT_EQ(answer.last.finish, FinishReason::error);
+    EXPECT_PRED_FORMAT2(IsSubstring, "fell off the bus", answer.last.error);
+  }
+  EXPECT_THROW(engine.check_health(), Error);
+  EXPECT_PRED_FORMAT2(IsSubstring, "fell off the bus", error_of([&] { generate(engine, {greedy(5, 1, 1)}); }));
+}
+
+TEST(EventQueue, WakeEndsOneWaitAndEventsKeepTheirOrder) {
+  EventQueue queue;
+  const std::jthread waker([&] { queue.wake(); });
+  EXPECT_TRUE(queue.wait().empty());
+  EXPECT_TRUE(queue.wait_for(std::chrono::milliseconds(1)).empty());
+  for (const RequestId id : {1, 2}) {
+    std::vector<Event> events{{.request = id}};
+    queue.push(events);
+  }
+  const std::vector<Event> events = queue.wait();
+  ASSERT_EQ(events.size(), 2);
+  EXPECT_EQ(events[1].request, 2);
+}
+
+}  // namespace
+}  // namespace tessera
