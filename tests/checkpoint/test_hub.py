@@ -1,7 +1,6 @@
 """Downloads from a mock hub, and the cache that Tessera shares with huggingface_hub."""
 
 import json
-
 import random
 import subprocess
 from pathlib import Path

@@ -1,0 +1,222 @@
+// What config.json and a checkpoint's tensors must be, and how weights reach a back end. The maths is checked against
+// transformers, in test_logits.py.
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "base/format.h"
+#include "checkpoint/scratch_folder.h"
+#include "cpu/cpu_backend.h"
+#include "model/weights.h"
+
+namespace tessera {
+namespace {
+
+using testing::HasSubstr;
+
+ModelSpec spec_of(const std::string& model_type, const std::string& settings) {
+  const ScratchFolder folder;
+  folder.write("config.json", format_text(R"({{"model_type":"{}",{}}})", model_type, settings));
+  return read_model_spec(folder.path());
+}
+
+TEST(ModelSpec, UnsupportedAndAbsurdSettingsAreRefusedByName) {
+  const std::array<const char*, 3> cases[] = {
+      {"mistral", R"("vocab_size":8)", R"(model_type = "mistral")"},
+      {"llama", R"("quantization_config":{"quant_method":"awq"})", "quantization_config"},
+      {"llama", R"("rope_scaling":{"type":"yarn","factor":4})", R"(rope_scaling.type = "yarn")"},
+      {"llama", R"("rope_parameters":{"rope_type":"linear"})", R"(rope_parameters.rope_type = "linear")"},
+      {"llama", R"("rope_parameters":{"full_attention":{"rope_theta":5}})", "rope_parameters.full_attention"},
+      {"llama", R"("rope_scaling":{"rope_type":"llama3"})", "no rope_scaling.factor"},
+      {"llama", R"("rope_scaling":"llama3")", "rope_scaling"},
+      {"llama", R"("rope_theta":0)", "rope_theta"},
+      {"llama", R"("partial_rotary_factor":0.5)", "partial_rotary_factor"},
+      {"llama", R"("rope_parameters":{"partial_rotary_factor":0.5})", "partial_rotary_factor"},
+      {"llama", R"("hidden_act":"relu2")", "hidden_act"},
+      {"llama", R"("sliding_window":128)", "sliding_window"},
+      {"llama", R"("is_causal":false)", "is_causal"},
+      {"llama", R"("hidden_size":0)", "hidden_size"},
+      {"llama", R"("hidden_size":"4096")", "hidden_size"},
+      {"llama", R"("hidden_size":[])", "hidden_size"},
+      {"llama", R"("vocab_size":4294967297)", "vocab_size"},
+      {"llama", R"("num_hidden_layers":-1)", "num_hidden_layers"},
+      {"llama", R"("intermediate_size":1.5)", "intermediate_size"},
+      {"llama", R"("num_attention_heads":7)", "num_attention_heads"},
+      {"llama", R"("num_key_value_heads":5)", "num_key_value_heads"},
+      {"llama", R"("head_dim":63)", "head_dim"},
+      {"llama", R"("rms_norm_eps":-1)", "rms_norm_eps"},
+      {"llama", R"("tie_word_embeddings":"no")", "tie_word_embeddings"},
+      {"qwen2", R"("use_sliding_window":true)", "use_sliding_window"},
+      {"qwen3", R"("layer_types":["full_attention","sliding_attention"])", "sliding_attention"},
+      {"gpt2", R"("scale_attn_by_inverse_layer_idx":true)", "scale_attn_by_inverse_layer_idx"},
+      {"gpt2", R"("add_cross_attention":true)", "add_cross_attention"},
+      {"gpt2", R"("n_head":5)", "n_head"},
+  };
+  for (const auto& each : cases) EXPECT_THAT(error_of([&] { spec_of(each[0], each[1]); }), HasSubstr(each[2]));
+  EXPECT_THAT(error_of([] { read_model_spec(ScratchFolder().path()); }), HasSubstr("has no config.json"));
+}
+
+TEST(ModelSpec, AWindowThatNoLayerUsesIsAccepted) {
+  EXPECT_NO_THROW(spec_of("qwen2", R"("use_sliding_window":false,"sliding_window":16)"));
+  EXPECT_NO_THROW(spec_of("qwen2", R"("use_sliding_window":true,"max_window_layers":32)"));
+  EXPECT_NO_THROW(spec_of("qwen3", R"("use_sliding_window":true,"sliding_window":null)"));
+}
+
+TEST(ModelSpec, ThetaSurvivesAScalingOverrideThatLacksIt) {
+  const std::string scaling = R"("rope_scaling":{"type":"llama3","factor":8,"low_freq_factor":1,"high_freq_factor":4})";
+  const ModelSpec overridden = spec_of("llama", R"("rope_parameters":{"rope_theta":5e5},)" + scaling);
+  EXPECT_EQ(overridden.rope_frequencies, spec_of("llama", R"("rope_theta":5e5,)" + scaling).rope_frequencies);
+  EXPECT_FLOAT_EQ(overridden.rope_frequencies.back(), std::pow(5e5, -126.0 / 128) / 8);
+}
+
+TEST(ModelSpec, SmallSettingsAreRead) {
+  EXPECT_EQ(spec_of("llama", R"("torch_dtype":"float16")").stored_dtype, DType::fp16);
+  EXPECT_EQ(spec_of("llama", R"("dtype":"bfloat16","torch_dtype":"float16")").stored_dtype, DType::bf16);
+  EXPECT_EQ(spec_of("gpt2", R"("scale_attn_weights":false)").attention_scale, 1);
+}
+
+TEST(ModelSpec, AByteOrderMarkAndCrlfChangeNothing) {
+  const ScratchFolder folder;
+  folder.write("config.json", "\xEF\xBB\xBF{\r\n\r\n\"model_type\": \"gpt2\"\r\n}\r\n\r\n");
+  EXPECT_EQ(count_parameters(read_model_spec(folder.path())), 124'439'808);
+}
+
+// A one-layer GPT-2 whose files a test may alter. Tensors hold zeros, apart from the first byte.
+class StoredModel : public testing::Test {
+ protected:
+  struct Tensor {
+    std::vector<int64_t> shape;
+    char first_byte = 0;
+    std::string dtype = "F32";
+  };
+
+  Checkpoint open(int64_t vocab_size = 5) {
+    folder_.write("config.json", format_text(R"({{"model_type":"gpt2","n_layer":1,"n_head":1,"n_embd":64,)"
+                                             R"("n_inner":32,"n_positions":3,"vocab_size":{}}})",
+                                             vocab_size));
+    std::string header;
+    std::map<int64_t, char> first_bytes;
+    int64_t end = 0;
+    for (const auto& [name, tensor] : tensors_) {
+      std::string shape;
+      int64_t bytes = 4;
+      for (const int64_t size : tensor.shape) {
+        shape += format_text("{}{}", shape.empty() ? "" : ",", size);
+        bytes *= size;
+      }
+      header += format_text(R"({}"{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", end == 0 ? "{" : ",",
+                            name, tensor.dtype, shape, end, end + bytes);
+      first_bytes[end] = tensor.first_byte;
+      end += bytes;
+    }
+    const std::string start = safetensors_file(header + "}", "");
+    {
+      std::ofstream file(folder_.path() / single_weights_file, std::ios::binary);
+      file << start;
+      for (const auto& [offset, value] : first_bytes) file.seekp(std::ssize(start) + offset).put(value);
+    }
+    std::filesystem::resize_file(folder_.path() / single_weights_file, start.size() + end);
+    return open_checkpoint(folder_.path());
+  }
+
+  std::string opening_error() {
+    return error_of([&] { open(); });
+  }
+
+  ScratchFolder folder_;
+  std::map<std::string, Tensor> tensors_{
+      {"wte.weight", {{5, 64}}},
+      {"wpe.weight", {{3, 64}}},
+      {"ln_f.weight", {{64}}},
+      {"ln_f.bias", {{64}}},
+      {"h.0.ln_1.weight", {{64}}},
+      {"h.0.ln_1.bias", {{64}}},
+      {"h.0.ln_2.weight", {{64}}},
+      {"h.0.ln_2.bias", {{64}}},
+      {"h.0.attn.c_attn.weight", {{64, 192}}},
+      {"h.0.attn.c_attn.bias", {{192}}},
+      {"h.0.attn.c_proj.weight", {{64, 64}}},
+      {"h.0.attn.c_proj.bias", {{64}}},
+      {"h.0.mlp.c_fc.weight", {{64, 32}}},
+      {"h.0.mlp.c_fc.bias", {{32}}},
+      {"h.0.mlp.c_proj.weight", {{32, 64}}},
+      {"h.0.mlp.c_proj.bias", {{64}}},
+  };
+};
+
+TEST_F(StoredModel, AnyMissingMisshapenOrQuantizedTensorIsNamed) {
+  const std::map<std::string, Tensor> whole = tensors_;
+  for (const auto& [name, tensor] : whole) {
+    tensors_.erase(name);
+    EXPECT_THAT(opening_error(), HasSubstr("lacks the tensor transformer." + name));
+    tensors_[name] = tensor;
+    ++tensors_[name].shape[0];
+    EXPECT_THAT(opening_error(), HasSubstr(name + " with shape"));
+    tensors_[name] = {tensor.shape, 0, "I32"};
+    EXPECT_THAT(opening_error(), HasSubstr(name + R"( as "I32")"));
+    tensors_ = whole;
+  }
+}
+
+TEST_F(StoredModel, AnUnusedTensorIsNamedUnlessItIsASavedMask) {
+  tensors_["h.0.attn.bias"] = {{1, 1, 3, 3}, 0, "BOOL"};
+  tensors_["h.0.attn.masked_bias"] = {};
+  EXPECT_EQ(opening_error(), "no error");
+  tensors_["h.1.attn.c_attn.bias"] = {{192}};
+  EXPECT_THAT(opening_error(), HasSubstr(R"("h.1.attn.c_attn.bias", which this model does not use)"));
+}
+
+TEST_F(StoredModel, AHeadStaysTiedUnlessTheFilesHoldADifferentOne) {
+  tensors_["lm_head.weight"] = {{5, 64}};
+  EXPECT_TRUE(open().spec.tied_head);
+  tensors_["lm_head.weight"].first_byte = 1;
+  EXPECT_FALSE(open().spec.tied_head);
+  tensors_.erase("wte.weight");
+  EXPECT_TRUE(open().spec.tied_head);
+}
+
+int64_t peak_memory_bytes() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_maxrss * 1024;
+}
+
+TEST_F(StoredModel, LoadingReportsProgressAndKeepsLittleOfTheFileInMemory) {
+  constexpr int64_t vocab_size = 1 << 20;  // 256 MiB in the file, and half that when packed
+  tensors_["wte.weight"].shape[0] = vocab_size;
+  const Checkpoint checkpoint = open(vocab_size);
+  const std::unique_ptr<Backend> backend = make_cpu_backend(1);
+  const int64_t peak_before = peak_memory_bytes();
+  std::vector<double> fractions;
+  const Weights weights = load_weights(checkpoint, *backend, DType::bf16, [&](auto, int64_t done, int64_t total) {
+    fractions.push_back(static_cast<double>(done) / static_cast<double>(total));
+  });
+  EXPECT_LT(peak_memory_bytes() - peak_before, weights_bytes(checkpoint.spec, *backend, DType::bf16) + (96 << 20));
+  EXPECT_LT(fractions.front(), 0.5);
+  EXPECT_TRUE(std::ranges::is_sorted(fractions));
+  EXPECT_EQ(fractions.back(), 1);
+}
+
+TEST(RandomWeights, FillThePlannedAllocationWithUnitGainsAndDistinctMatrices) {
+  const ModelSpec spec = spec_of("qwen2", R"("vocab_size":9,"hidden_size":64,"intermediate_size":64,)"
+                                          R"("num_hidden_layers":2,"num_attention_heads":1,"num_key_value_heads":1)");
+  const std::unique_ptr<Backend> backend = make_cpu_backend(1);
+  const Weights weights = random_weights(spec, *backend, DType::fp32);
+  const auto bytes_of = [&](const Weight& weight) {
+    return std::span(static_cast<const std::byte*>(weight.data), backend->weight_bytes(weight));
+  };
+  EXPECT_EQ(weights.token_table.data, weights.memory.get());
+  EXPECT_EQ(&bytes_of(weights.head).back() + 1, weights.memory.get() + weights_bytes(spec, *backend, DType::fp32));
+  EXPECT_EQ(weights.layers[1].mlp_norm.gain[63], 1);
+  EXPECT_EQ(weights.layers[1].qkv.bias[191], 0);
+  EXPECT_EQ(weights.rope_frequencies[31], spec.rope_frequencies[31]);
+
+  EXPECT_FALSE(std::ranges::equal(bytes_of(weights.layers[0].qkv.weight), bytes_of(weights.layers[1].qkv.weight)));
+  const Weights again = random_weights(spec, *backend, DType::fp32);
+  EXPECT_TRUE(std::ranges::equal(bytes_of(weights.layers[1].mlp_in.weight), bytes_of(again.layers[1].mlp_in.weight)));
+}
+
+}  // namespace
+}  // namespace tessera
