@@ -1,0 +1,200 @@
+#include "cpu/cpu_backend.h"
+
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <system_error>
+
+#include "base/format.h"
+#include "base/workspace.h"
+#include "cpu/kernels.h"
+#include "cpu/machine.h"
+
+namespace tessera {
+namespace cpu {
+namespace {
+
+const Kernels& kernels_of([[maybe_unused]] CpuPath path) {
+#ifdef __x86_64__
+  if (path == CpuPath::avx512) return avx512_kernels;
+  if (path == CpuPath::avx2) return avx2_kernels;
+#endif
+  return portable_kernels;
+}
+
+// Each call has finished when it returns, so markers and graphs have nothing to do.
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(int num_threads, CpuPath path) : pool_(num_threads), path_(path), kernels_(kernels_of(path)) {}
+
+  DeviceInfo info() const override {
+    const int count = pool_.num_threads();
+    return {.name = format_text("CPU ({}, {} thread{})", name_of(path_), count, count == 1 ? "" : "s"),
+            .free_bytes = available_memory_bytes()};
+  }
+
+  DType activation_dtype(DType /*weight_dtype*/) const override { return DType::fp32; }
+
+  int64_t scratch_bytes(const Workload& workload) const override {
+    if (workload.heads.size > max_head_size) {
+      fail("the model's attention heads have size {}, but the CPU back end runs at most {}", workload.heads.size,
+           max_head_size);
+    }
+    Workspace measured;
+    carve(workload, measured);
+    return measured.used_bytes();
+  }
+
+  void configure(const Workload& workload, void* scratch) override {
+    Workspace workspace(scratch);
+    context_ = carve(workload, workspace);
+    context_.pool = &pool_;
+  }
+
+  // Only addresses are reserved: a page of memory is spent when it is first written.
+  Buffer allocate(int64_t bytes) override {
+    const auto length = static_cast<size_t>(std::max<int64_t>(bytes, 1));
+    void* data = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (data == MAP_FAILED) {
+      const std::string reason = std::generic_category().message(errno);
+      fail("cannot reserve {} of memory: {}. Use a smaller model or KV cache.", format_bytes(length), reason);
+    }
+    madvise(data, length, MADV_HUGEPAGE);  // only a hint: weights stream faster with fewer TLB misses
+    return {static_cast<std::byte*>(data), [length](std::byte* start) { munmap(start, length); }};
+  }
+
+  Buffer allocate_staging(int64_t bytes) override { return allocate(bytes); }
+
+  int64_t weight_bytes(const Weight& weight) const override { return panels(weight).bytes(); }
+
+  void pack_rows(const Weight& weight, int32_t first_row, const HostRows& rows) override {
+    panels(weight).pack_rows(pool_, first_row, rows);
+  }
+
+  void randomize(const Weight& weight, uint64_t seed, float deviation) override {
+    panels(weight).randomize(pool_, seed, deviation);
+  }
+
+  void upload(void* to, const void* from_host, int64_t bytes) override { copy(to, from_host, bytes); }
+  void download(void* to_host, const void* from, int64_t bytes) override { copy(to_host, from, bytes); }
+
+  void copy(void* to, const void* from, int64_t bytes) override {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+
+  void mark(int /*marker*/) override {}
+  void wait(int /*marker*/) override {}
+  void run_graph(const GraphKey& /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
+
+  void prepare(const Batch& batch) override {
+    int32_t token = 0;
+    for (int32_t index = 0; index < batch.num_slices; ++index) {
+      Slice& slice = batch.slices[index];
+      if (slice.num_tokens > 0 && batch.tokens[token] == pending_token) {
+        batch.tokens[token] = batch.rows[slice.row].token;
+        slice.position = batch.rows[slice.row].position;
+      }
+      for (int32_t position = slice.position; position < slice.position + slice.num_tokens; ++position, ++token) {
+        const int32_t page = batch.pages[slice.first_page + position / batch.page_size];
+        batch.positions[token] = position;
+        batch.slots[token] = page * batch.page_size + position % batch.page_size;
+      }
+    }
+    for (; token < batch.num_tokens; ++token) {
+      batch.tokens[token] = 0;
+      batch.positions[token] = 0;
+      batch.slots[token] = -1;
+    }
+    for (int32_t i = 0; i < batch.num_samples; ++i) {
+      const int32_t index = batch.samples[i].slice;
+      batch.sampled_from[i] = index < 0 ? 0 : batch.slices[index].first_token + batch.slices[index].num_tokens - 1;
+    }
+  }
+
+  void embed(const Embed& op) override {
+    const int width = op.table.num_inputs;
+    for_each_row(pool_, op.batch.num_tokens, 8 * width, [&](int64_t token) {
+      float* out = row_of(op.residual, token);
+      std::fill_n(out, width, -0.f);  // adding to -0 changes no value, not even a zero's sign
+      panels(op.table).add_row(op.batch.tokens[token], out);
+      if (op.position_table.data != nullptr) panels(op.position_table).add_row(op.batch.positions[token], out);
+    });
+  }
+
+  void rope_angles(const RopeAngles& op) override {
+    const int half = op.out.num_columns / 2;
+    for_each_row(pool_, op.batch.num_tokens, 40 * half, [&](int64_t token) {
+      float* out = row_of(op.out, token);
+      for (int i = 0; i < half; ++i) {
+        const float angle = static_cast<float>(op.batch.positions[token]) * op.frequencies[i];
+        out[i] = std::cos(angle);
+        out[half + i] = std::sin(angle);
+      }
+    });
+  }
+
+  void add_norm(const AddNorm& op) override { kernels_.add_norm(context_, op); }
+  void linear(const Linear& op) override { kernels_.linear(context_, op); }
+  void rope_store(const RopeStore& op) override { kernels_.rope_store(context_, op); }
+  void attention(const Attention& op) override { kernels_.attention(context_, op); }
+  void sample(const Sample& op) override { kernels_.sample(context_, op); }
+
+ private:
+  Panels panels(const Weight& weight) const { return {weight, kernels_.lanes}; }
+
+  Context carve(const Workload& workload, Workspace& workspace) const {
+    return {.scratch = workspace.take<ThreadScratch>(pool_.num_threads()),
+            .first_tiles = workspace.take<int32_t>(workload.limits.max_slices + 1)};
+  }
+
+  ThreadPool pool_;
+  CpuPath path_;
+  const Kernels& kernels_;
+  Context context_;
+};
+
+CpuPath requested_path() {
+  const char* name = std::getenv("TESSERA_CPU_PATH");
+  if (name == nullptr || *name == '\0') return best_cpu_path();
+  for (const CpuPath path : {CpuPath::portable, CpuPath::avx2, CpuPath::avx512}) {
+    if (name_of(path) == name) return path;
+  }
+  fail("TESSERA_CPU_PATH is {:?}. Set it to portable, avx2 or avx512, or unset it.", std::string_view(name));
+}
+
+}  // namespace
+}  // namespace cpu
+
+std::string_view name_of(CpuPath path) {
+  if (path == CpuPath::portable) return "portable";
+  return path == CpuPath::avx2 ? "avx2" : "avx512";
+}
+
+CpuPath best_cpu_path() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c")) {
+    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+    return avx512 ? CpuPath::avx512 : CpuPath::avx2;
+  }
+#endif
+  return CpuPath::portable;
+}
+
+std::unique_ptr<Backend> make_cpu_backend(int num_threads) {
+  return make_cpu_backend(num_threads, cpu::requested_path());
+}
+
+std::unique_ptr<Backend> make_cpu_backend(int num_threads, CpuPath path) {
+  if (num_threads < 0 || num_threads > max_cpu_threads) {
+    fail("--threads is {}, but must be from 1 to {}, or 0 for every usable core", num_threads, max_cpu_threads);
+  }
+  if (path > best_cpu_path()) {
+    fail("this processor lacks {}. Set TESSERA_CPU_PATH to {}, or unset it.", name_of(path), name_of(best_cpu_path()));
+  }
+  if (num_threads == 0) num_threads = std::min(cpu::usable_cores(), max_cpu_threads);
+  return std::make_unique<cpu::CpuBackend>(num_threads, path);
+}
+
+}  // namespace tessera

@@ -1,0 +1,90 @@
+// The kernels of one instruction path, and the memory they work in.
+//
+// A path's source defines a vector layer and includes kernels/all.h, between TESSERA_BEGIN_TARGET and
+// TESSERA_END_TARGET. All of that has internal linkage. Everything else that kernels use is included here, before the
+// target widens, so the linker can never pick a shared inline function that needs instructions the processor lacks.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "base/random.h"
+#include "cpu/thread_pool.h"
+#include "cpu/weights.h"
+#include "ops/operations.h"
+
+#define TESSERA_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define TESSERA_BEGIN_TARGET(features) \
+  TESSERA_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define TESSERA_END_TARGET TESSERA_PRAGMA(clang attribute pop)
+#else
+#define TESSERA_BEGIN_TARGET(features) TESSERA_PRAGMA(GCC push_options) TESSERA_PRAGMA(GCC target(features))
+#define TESSERA_END_TARGET TESSERA_PRAGMA(GCC pop_options)
+#endif
+
+namespace tessera::cpu {
+
+struct Bf16 {
+  uint16_t bits;
+};
+
+struct Fp16 {
+  uint16_t bits;
+};
+
+// A task multiplies at most [block_rows, block_depth] by [block_depth, block_columns] at a time. The left operand
+// stays in the second-level cache.
+inline constexpr int block_rows = 72;
+inline constexpr int block_depth = 768;
+inline constexpr int block_columns = 512;
+// A constant, so that one register addresses every row; an odd number of cache lines, so that rows share no cache set.
+inline constexpr int left_stride = block_depth + 16;
+
+inline constexpr int max_head_size = block_columns;
+inline constexpr int block_keys = 64;
+
+struct alignas(128) ThreadScratch {
+  float left[block_rows * left_stride];
+  float sums[block_rows * (block_columns + 16)];
+  float keys[max_head_size * block_keys];
+  float values[block_keys * max_head_size];
+};
+
+struct Context {
+  ThreadPool* pool = nullptr;
+  ThreadScratch* scratch = nullptr;  // [thread]
+  int32_t* first_tiles = nullptr;    // [max_slices + 1], for attention
+};
+
+struct Kernels {
+  int lanes = 0;
+  void (*add_norm)(const Context&, const AddNorm&) = nullptr;
+  void (*linear)(const Context&, const Linear&) = nullptr;
+  void (*rope_store)(const Context&, const RopeStore&) = nullptr;
+  void (*attention)(const Context&, const Attention&) = nullptr;
+  void (*sample)(const Context&, const Sample&) = nullptr;
+};
+
+extern const Kernels portable_kernels;
+extern const Kernels avx2_kernels;
+extern const Kernels avx512_kernels;
+
+inline float* row_of(const Matrix& matrix, int64_t row) { return static_cast<float*>(matrix.row(row)); }
+
+// Calls `visit(row)` for each row, on several threads if the rows hold enough work. A cost of 1 is about a cycle.
+template <class Visit>
+void for_each_row(ThreadPool& pool, int32_t num_rows, int64_t row_cost, const Visit& visit) {
+  const int64_t rows_per_task = ceil_div<int64_t>(8192, std::max<int64_t>(row_cost, 1));
+  pool.run(ceil_div<int64_t>(num_rows, rows_per_task), [&](int64_t task, int) {
+    const int64_t end = std::min<int64_t>((task + 1) * rows_per_task, num_rows);
+    for (int64_t row = task * rows_per_task; row < end; ++row) visit(row);
+  });
+}
+
+}  // namespace tessera::cpu

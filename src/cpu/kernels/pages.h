@@ -1,0 +1,21 @@
+// Where a head's keys and values lie in a page. Keys are transposed, so that a vector holds one element of many keys.
+#pragma once
+
+namespace tessera::cpu {
+namespace {
+
+template <class T>
+struct HeadPage {
+  T* keys = nullptr;    // [head size][page_size]
+  T* values = nullptr;  // [page_size][head size]
+};
+
+template <class T>
+HeadPage<T> head_page(const KvLayer& cache, Heads heads, int page_size, int64_t page, int kv_head) {
+  const int64_t elements = int64_t{page_size} * heads.size;
+  T* keys = static_cast<T*>(cache.data) + (page * heads.num_kv + kv_head) * 2 * elements;
+  return {keys, keys + elements};
+}
+
+}  // namespace
+}  // namespace tessera::cpu

@@ -1,0 +1,36 @@
+// The vector layer for AVX-512.
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#include "cpu/kernels.h"
+
+TESSERA_BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vl,avx2,fma,f16c")
+
+namespace tessera::cpu {
+namespace {
+
+constexpr int lanes = 16;
+constexpr int tile_rows = 12;  // 24 sums in 32 registers
+using Floats = float __attribute__((vector_size(4 * lanes)));
+using Ints = int32_t __attribute__((vector_size(4 * lanes)));
+
+__m256i load_halves(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+
+// The forms with a mask compile to the same instructions, and spare GCC 12 a false warning about its own header.
+constexpr __mmask16 all_lanes = 0xffff;
+
+Floats splat(float value) { return _mm512_set1_ps(value); }
+Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+Floats load(const Bf16* from) { return Floats(Ints(_mm512_maskz_cvtepu16_epi32(all_lanes, load_halves(from))) << 16); }
+Floats load(const Fp16* from) { return _mm512_maskz_cvtph_ps(all_lanes, load_halves(from)); }
+uint32_t lane_bits(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+
+}  // namespace
+}  // namespace tessera::cpu
+
+#include "cpu/kernels/all.h"
+
+TESSERA_END_TARGET
+
+constinit const tessera::cpu::Kernels tessera::cpu::avx512_kernels = all_kernels;
+#endif
