@@ -7,6 +7,9 @@ set(TESSERA_SANITIZE "" CACHE STRING "A value for -fsanitize=, in a build withou
 
 include(cmake/Targets.cmake)
 include(cmake/Dependencies.cmake)
+if(TESSERA_CUDA)
+  include(cmake/Cuda.cmake)
+endif()
 
 # Each layer may use only those before it.
 set(layers base text checkpoint ops cpu cuda model schedule runner engine protocol cli)

@@ -1,0 +1,38 @@
+// Launches a kernel with Hopper's options.
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace tessera::tile::detail {
+
+struct Launch {
+  dim3 grid;
+  int threads = 0;
+  int shared_bytes = 0;
+  dim3 cluster{1, 1, 1};
+  cudaStream_t stream = nullptr;
+  bool overlap = false;  // may start while the kernel before still runs; see wait_for_previous_kernel()
+};
+
+template <class... Parameters, class... Arguments>
+cudaError_t launch(void (*kernel)(Parameters...), const Launch& how, const Arguments&... arguments) {
+  if (how.shared_bytes > 0) {
+    const cudaError_t status =
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, how.shared_bytes);
+    if (status != cudaSuccess) return status;
+  }
+  cudaLaunchAttribute attributes[3] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = how.overlap;
+  // Kernels share an SM only if they divide its memory between L1 and shared memory in the same way.
+  attributes[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+  attributes[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+  attributes[2].id = cudaLaunchAttributeClusterDimension;
+  attributes[2].val.clusterDim = {how.cluster.x, how.cluster.y, how.cluster.z};
+  const bool clustered = how.cluster.x * how.cluster.y * how.cluster.z > 1;
+  const cudaLaunchConfig_t config{how.grid,   dim3(how.threads), static_cast<size_t>(how.shared_bytes),
+                                  how.stream, attributes,        clustered ? 3u : 2u};
+  return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+}  // namespace tessera::tile::detail

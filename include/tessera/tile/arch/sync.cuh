@@ -1,0 +1,120 @@
+// Hopper's ways to wait: within a block, across a cluster, and for the kernel before.
+#pragma once
+
+#include <cstdint>
+
+namespace tessera::tile::detail {
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The same place in the shared memory of block `rank` of this cluster.
+__device__ inline uint32_t peer_address(const void* pointer, int rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+__device__ inline float4 load_from_peer(const float4* pointer, int rank) {
+  float4 v;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(peer_address(pointer, rank))
+               : "memory");
+  return v;
+}
+
+// Through a shuffle, so that the compiler knows that the whole warp agrees and keeps what follows in uniform registers.
+__device__ inline int warp_index() { return __shfl_sync(0xffffffff, static_cast<int>(threadIdx.x) / 32, 0); }
+
+// True in one lane of a converged warp.
+__device__ inline bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+// An mbarrier. A phase ends when all its arrivals and expected bytes are in.
+class Barrier {
+ public:
+  __device__ void init(int num_arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(num_arrivals) : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  __device__ void arrive_at_peer(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, rank)) : "memory");
+  }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  // Waits for the end of the phase with this parity. Debug builds trap after some seconds instead of hanging;
+  // printf or assert here would serialise every wgmma around it.
+  __device__ void wait(uint32_t parity) {
+#ifdef NDEBUG
+    while (!try_wait(parity)) {
+    }
+#else
+    for (const long long start = clock64(); !try_wait(parity);) {
+      if (clock64() - start > 10'000'000'000) __trap();
+    }
+#endif
+  }
+
+ private:
+  __device__ bool try_wait(uint32_t parity) {
+    uint32_t done;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return done != 0;
+  }
+
+  uint64_t state_;
+};
+
+// Between initialising barriers and the block or cluster barrier that announces them.
+__device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Between ordinary writes to shared memory and the barrier after which TMA or wgmma touches it.
+__device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Named barriers, for some of a block's warps. Id 0 is __syncthreads().
+__device__ inline void sync_threads(int id, int num_threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(num_threads) : "memory");
+}
+
+__device__ inline void arrive_threads(int id, int num_threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(num_threads) : "memory");
+}
+
+// The cluster barrier, in halves. `cluster_arrive` publishes this thread's writes; the relaxed one does not.
+__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+__device__ inline void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
+
+// Programmatic dependent launch. The next kernel may start once every block has allowed it, and must not touch what
+// earlier kernels read or write until it has waited. Every kernel waits, so one wait covers all that came before.
+__device__ inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Moves registers between warpgroups. Each role must be one branch of a single `if`.
+template <int count>
+__device__ inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
+}
+
+template <int count>
+__device__ inline void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
+}
+
+}  // namespace tessera::tile::detail

@@ -1,0 +1,78 @@
+// What a GEMM does to its sums before it stores them. An epilogue is called with some rows of two columns that lie
+// eight apart, which is what one thread holds, and changes them in place. Choices made at run time are made once for
+// all of those rows.
+#pragma once
+
+#include "tessera/tile/arch/numeric.cuh"
+#include "tessera/tile/gemm/schedule.h"
+
+namespace tessera::tile::detail {
+
+template <int count>
+struct ColumnPair {
+  int32_t column;  // of `low` in the packed weight; `high` is eight further
+  bool gated;      // `low` holds gates, and `high` their values
+  float low[count];
+  float high[count];
+};
+
+struct AddBias {
+  const float* bias = nullptr;  // optional; if gated, all gates' and then all values'
+  int32_t size = 0;
+
+  template <int count>
+  __device__ void operator()(ColumnPair<count>& pair) const {
+    if (bias == nullptr) return;
+    const int32_t low_index = pair.gated ? gated_index(pair.column) : pair.column;
+    const int32_t high_index = low_index + (pair.gated ? size / 2 : 8);
+    const float low = low_index < size ? bias[low_index] : 0, high = high_index < size ? bias[high_index] : 0;
+#pragma unroll
+    for (int i = 0; i < count; ++i) pair.low[i] += low, pair.high[i] += high;
+  }
+};
+
+__device__ inline float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-log2_e * x)); }
+
+struct Silu {
+  __device__ float operator()(float x) const { return x * sigmoid(x); }
+};
+
+struct GeluTanh {
+  // (1 + tanh(u)) / 2 is sigmoid(2u), which stays accurate where tanh nears -1.
+  __device__ float operator()(float x) const { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); }
+};
+
+struct GeluErf {
+  __device__ float operator()(float x) const { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
+};
+
+// Applies the function numbered `choice`, counting from 1, to every sum or only to the gates. 0 applies none.
+template <class... Functions>
+struct ActivateOneOf {
+  int choice = 0;
+
+  template <int count>
+  __device__ void operator()(ColumnPair<count>& pair) const {
+    int number = 0;
+    ((++number == choice ? apply(Functions{}, pair) : void()), ...);
+  }
+
+  template <class Function, int count>
+  __device__ static void apply(Function function, ColumnPair<count>& pair) {
+#pragma unroll
+    for (int i = 0; i < count; ++i) pair.low[i] = function(pair.low[i]);
+    if (pair.gated) return;
+#pragma unroll
+    for (int i = 0; i < count; ++i) pair.high[i] = function(pair.high[i]);
+  }
+};
+
+template <class... Steps>
+struct Chain : Steps... {
+  template <int count>
+  __device__ void operator()(ColumnPair<count>& pair) const {
+    (Steps::operator()(pair), ...);
+  }
+};
+
+}  // namespace tessera::tile::detail

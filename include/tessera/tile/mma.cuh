@@ -1,0 +1,88 @@
+// Tiles in shared memory and in registers, and their products.
+#pragma once
+
+#include "tessera/tile/arch/wgmma.cuh"
+#include "tessera/tile/layout/fragment.h"
+#include "tessera/tile/layout/layouts.h"
+
+namespace tessera::tile::detail {
+
+template <Half T, int num_rows, int num_columns, int panel_bytes = 128>
+struct alignas(1024) SharedTile {
+  using Layout = Swizzled<num_rows, sizeof(T), panel_bytes>;
+  static constexpr int panel_columns = Layout::panel_columns;
+  static_assert(num_columns % panel_columns == 0, "a shared tile is made of whole panels");
+
+  T elements[num_rows * num_columns];
+
+  __device__ T* at(int row, int column) { return elements + Layout{}({row, column}); }
+
+  // Where a TMA box goes: `row` is a multiple of 8, at which the swizzle moves nothing.
+  __device__ T* box(int row, int panel) { return elements + (panel * num_rows + row) * panel_columns; }
+};
+
+// A warpgroup's fp32 [64][num_columns], spread over its threads as accumulator_coord() says.
+template <int num_columns>
+struct Accumulator {
+  static constexpr int count = num_columns / 2;
+  float values[count];
+
+  template <int width>
+  __device__ Accumulator<width> columns_from(int first) const {
+    Accumulator<width> part;
+#pragma unroll
+    for (int i = 0; i < part.count; ++i) part.values[i] = values[first / 2 + i];
+    return part;
+  }
+};
+
+// The same matrix rounded to T, as the left operand of another product.
+template <Half T, int num_columns>
+struct RegisterTile {
+  uint32_t pairs[num_columns / 4];
+
+  __device__ void assign(const Accumulator<num_columns>& from) {
+#pragma unroll
+    for (int i = 0; i < num_columns / 4; ++i) pairs[i] = pack<T>(from.values[2 * i], from.values[2 * i + 1]);
+  }
+};
+
+// Starts d (+)= a * b^T as one wgmma group.
+template <Half T, int width, int depth>
+__device__ inline void start_product_transposed(Accumulator<width>& d, const SharedTile<T, mma_rows, depth>& a,
+                                                const SharedTile<T, width, depth>& b, bool accumulate) {
+  const uint64_t a_start = matrix_descriptor(&a), b_start = matrix_descriptor(&b);
+  wgmma_begin();
+#pragma unroll
+  for (int k = 0; k < depth; k += mma_depth) {
+    const int panel = k / 64, bytes_in_row = k % 64 * sizeof(T);
+    Wgmma<T, width>::from_shared(d.values, advance_descriptor(a_start, panel * mma_rows * 128 + bytes_in_row),
+                                 advance_descriptor(b_start, panel * width * 128 + bytes_in_row), accumulate || k > 0);
+  }
+  wgmma_commit();
+}
+
+// Starts d (+)= a * b as one wgmma group. `a` is in use until the group ends.
+template <Half T, int width, int depth>
+__device__ inline void start_product(Accumulator<width>& d, RegisterTile<T, depth>& a,
+                                     const SharedTile<T, depth, width>& b, bool accumulate) {
+  const uint64_t b_start = matrix_descriptor(&b, depth * 128);
+  pin(a.pairs);
+  pin(d.values);
+  wgmma_begin();
+#pragma unroll
+  for (int k = 0; k < depth; k += mma_depth) {
+    Wgmma<T, width>::from_registers(d.values, a.pairs + k / 4, advance_descriptor(b_start, k * 128),
+                                    accumulate || k > 0);
+  }
+  wgmma_commit();
+}
+
+// Waits for the group that computes `d`, with `pending` later ones still running.
+template <int pending, int width>
+__device__ inline void finish_product(Accumulator<width>& d) {
+  wgmma_wait<pending>();
+  pin(d.values);
+}
+
+}  // namespace tessera::tile::detail

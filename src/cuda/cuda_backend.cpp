@@ -1,0 +1,241 @@
+// The Hopper back end's host side: the device, its memory, one stream, and graphs.
+#include "cuda/cuda_backend.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <map>
+
+#include "base/format.h"
+#include "cuda/kernels.h"
+#include "cuda/packed_weight.h"
+
+namespace tessera {
+namespace cuda {
+namespace {
+
+template <auto destroy>
+struct Destroy {
+  void operator()(auto* handle) const { destroy(handle); }
+};
+
+using Stream = std::unique_ptr<CUstream_st, Destroy<cudaStreamDestroy>>;
+using Event = std::unique_ptr<CUevent_st, Destroy<cudaEventDestroy>>;
+using Graph = std::unique_ptr<CUgraph_st, Destroy<cudaGraphDestroy>>;
+using GraphInstance = std::unique_ptr<CUgraphExec_st, Destroy<cudaGraphExecDestroy>>;
+
+Stream make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting");
+  return Stream(stream);
+}
+
+Event make_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "starting");
+  return Event(event);
+}
+
+// Selects the device, or says why it cannot be used.
+cudaDeviceProp open_device(int index) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) {
+    fail("the GPU needs NVIDIA's driver, version 580 or later. Install it, or pass --device cpu.");
+  }
+  if (status != cudaSuccess) fail("no GPU can be used: {}. Pass --device cpu.", cudaGetErrorString(status));
+  if (index >= count) fail("there is no GPU cuda:{}: this machine has {}, numbered from 0.", index, count);
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "starting");
+  if (properties.major != 9) {
+    fail("{} has compute capability {}.{}, but Tessera's kernels need Hopper (9.0). Pass --device cpu.",
+         static_cast<const char*>(properties.name), properties.major, properties.minor);
+  }
+  check(cudaSetDevice(index), "starting");
+  return properties;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int index)
+      : index_(index),
+        properties_(open_device(index)),
+        stream_(make_stream()),
+        queue_(stream_.get(), properties_.multiProcessorCount) {
+    std::ranges::generate(markers_, make_event);
+  }
+
+  DeviceInfo info() const override {
+    size_t free_bytes = 0, total_bytes = 0;
+    select();
+    check(cudaMemGetInfo(&free_bytes, &total_bytes), "measuring its memory");
+    return {properties_.name, true, static_cast<int64_t>(free_bytes)};
+  }
+
+  DType activation_dtype(DType weight_dtype) const override { return weight_dtype; }
+
+  int64_t scratch_bytes(const Workload& workload) const override {
+    check_supported(workload);
+    Workspace measure;
+    AttentionWork::carve(measure, workload, queue_.num_sms());
+    return measure.used_bytes();
+  }
+
+  void configure(const Workload& workload, void* scratch) override {
+    Workspace memory(scratch);
+    work_ = AttentionWork::carve(memory, workload, queue_.num_sms());
+    graphs_.clear();
+  }
+
+  Buffer allocate(int64_t bytes) override {
+    void* data = nullptr;
+    select();
+    const cudaError_t status = cudaMalloc(&data, bytes);
+    if (status == cudaErrorMemoryAllocation) {
+      cudaGetLastError();
+      fail("the GPU cannot spare {} of memory. Stop other programs that use it, or lower --memory-fraction.",
+           format_bytes(bytes));
+    }
+    check(status, "allocating memory");
+    return {static_cast<std::byte*>(data), Destroy<cudaFree>{}};
+  }
+
+  Buffer allocate_staging(int64_t bytes) override {
+    void* data = nullptr;
+    select();
+    check(cudaMallocHost(&data, bytes), "pinning host memory");
+    return {static_cast<std::byte*>(data), Destroy<cudaFreeHost>{}};
+  }
+
+  int64_t weight_bytes(const Weight& weight) const override {
+    if (weight.num_inputs % 8 != 0) {
+      fail("the GPU needs layer widths that are multiples of 8, but this model has one of {}. Pass --device cpu.",
+           weight.num_inputs);
+    }
+    return packed_bytes(weight);
+  }
+
+  // The rows go up in pieces, and a kernel converts and reorders each.
+  void pack_rows(const Weight& weight, int32_t first_row, const HostRows& rows) override {
+    const int64_t element_bytes = size_of(rows.dtype), row_bytes = weight.num_inputs * element_bytes;
+    if (!landing_) landing_ = allocate(landing_bytes);
+    const auto rows_per_piece = static_cast<int32_t>(landing_bytes / row_bytes);
+    const bool transposed = rows.column_stride != 1;
+    for (int32_t done = 0; done < rows.num_rows; done += rows_per_piece) {
+      const int32_t count = std::min(rows_per_piece, rows.num_rows - done);
+      const int64_t line = transposed ? count : weight.num_inputs, num_lines = transposed ? weight.num_inputs : count;
+      const int64_t line_stride = transposed ? rows.column_stride : std::max(rows.row_stride, line);
+      check(cudaMemcpy2DAsync(landing_.get(), line * element_bytes,
+                              static_cast<const std::byte*>(rows.data) + done * rows.row_stride * element_bytes,
+                              line_stride * element_bytes, line * element_bytes, num_lines, cudaMemcpyHostToDevice,
+                              queue().stream()),
+            "loading weights");
+      cuda::pack_rows(queue_, weight, first_row + done,
+                      {landing_.get(), rows.dtype, count, transposed ? 1 : line, transposed ? line : 1});
+    }
+  }
+
+  void randomize(const Weight& weight, uint64_t seed, float deviation) override {
+    cuda::randomize(queue(), weight, seed, deviation);
+  }
+
+  void upload(void* to, const void* from, int64_t bytes) override { move(to, from, bytes, cudaMemcpyHostToDevice); }
+  void download(void* to, const void* from, int64_t bytes) override { move(to, from, bytes, cudaMemcpyDeviceToHost); }
+  void copy(void* to, const void* from, int64_t bytes) override { move(to, from, bytes, cudaMemcpyDeviceToDevice); }
+
+  void mark(int marker) override { check(cudaEventRecord(markers_.at(marker).get(), queue().stream()), "running"); }
+  void wait(int marker) override { check(cudaEventSynchronize(markers_.at(marker).get()), "running"); }
+
+  void run_graph(const GraphKey& key, const std::function<void()>& enqueue) override {
+    GraphInstance& instance = graphs_[key];
+    if (!instance) instance = capture(enqueue);
+    check(cudaGraphLaunch(instance.get(), queue().stream()), "launching a graph");
+    queue_.fence();
+  }
+
+  void prepare(const Batch& batch) override { cuda::prepare(queue(), batch, work_); }
+  void embed(const Embed& op) override { cuda::embed(queue(), op); }
+  void add_norm(const AddNorm& op) override { cuda::add_norm(queue(), op); }
+  void rope_angles(const RopeAngles& op) override { cuda::rope_angles(queue(), op); }
+  void rope_store(const RopeStore& op) override { cuda::rope_store(queue(), op); }
+  void attention(const Attention& op) override { cuda::attention(queue(), op, work_); }
+  void sample(const Sample& op) override { cuda::sample(queue(), op); }
+
+  void linear(const Linear& op) override {
+    const GemmShape shape{op.in.num_rows, num_packed_rows(op.weight), op.weight.num_inputs};
+    cuda::linear(queue(), op, plan_gemm(shape, queue_.num_sms()));
+  }
+
+ private:
+  static constexpr int64_t landing_bytes = 16 << 20;
+
+  static void check_supported(const Workload& workload) {
+    const Heads heads = workload.heads;
+    if (workload.dtype == DType::fp32) fail("the GPU runs bf16 and fp16. Pass --dtype bf16, or --device cpu for fp32.");
+    if (heads.size != 64 && heads.size != 128) {
+      fail("the GPU runs head sizes 64 and 128, but this model's is {}. Pass --device cpu.", heads.size);
+    }
+    if (heads.num_query / heads.num_kv > query_rows) {
+      fail("the GPU runs up to {} query heads for each KV head, but this model has {}. Pass --device cpu.", query_rows,
+           heads.num_query / heads.num_kv);
+    }
+    if (workload.width % 8 != 0 || workload.width > max_norm_width) {
+      fail("the GPU runs hidden sizes that are multiples of 8 up to {}, but this model's is {}. Pass --device cpu.",
+           max_norm_width, workload.width);
+    }
+    if (workload.page_size % key_granule != 0) {
+      fail("--page-size must be a multiple of {} on the GPU, but is {}.", key_granule, workload.page_size);
+    }
+  }
+
+  // CUDA's current device belongs to the calling thread, and any thread may call.
+  void select() const { check(cudaSetDevice(index_), "running"); }
+
+  Queue& queue() {
+    select();
+    return queue_;
+  }
+
+  void move(void* to, const void* from, int64_t bytes, cudaMemcpyKind kind) {
+    check(cudaMemcpyAsync(to, from, bytes, kind, queue().stream()), "copying memory");
+    queue_.fence();
+  }
+
+  GraphInstance capture(const std::function<void()>& enqueue) {
+    const char* doing = "recording a graph";
+    check(cudaStreamBeginCapture(queue().stream(), cudaStreamCaptureModeThreadLocal), doing);
+    queue_.fence();
+    const auto end_capture = [&] {
+      cudaGraph_t graph = nullptr;
+      check(cudaStreamEndCapture(queue_.stream(), &graph), doing);
+      return Graph(graph);
+    };
+    try {
+      enqueue();
+    } catch (...) {
+      end_capture();
+      throw;
+    }
+    cudaGraphExec_t instance = nullptr;
+    check(cudaGraphInstantiate(&instance, end_capture().get()), doing);
+    return GraphInstance(instance);
+  }
+
+  int index_;
+  cudaDeviceProp properties_;
+  Stream stream_;
+  Queue queue_;
+  std::array<Event, num_markers> markers_;
+  std::map<GraphKey, GraphInstance> graphs_;
+  AttentionWork work_;
+  Buffer landing_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::unique_ptr<Backend> make_cuda_backend(int device_index) {
+  return std::make_unique<cuda::CudaBackend>(device_index);
+}
+
+}  // namespace tessera

@@ -1,0 +1,26 @@
+// Enqueues each operation's kernels. src/ops says what they compute.
+#pragma once
+
+#include "cuda/attention_work.h"
+#include "cuda/gemm_plan.h"
+#include "cuda/queue.h"
+#include "ops/backend.h"
+
+namespace tessera::cuda {
+
+inline constexpr int max_norm_width = 16384;
+
+// `rows.data` is in device memory here.
+void pack_rows(Queue& queue, const Weight& weight, int32_t first_row, const HostRows& rows);
+void randomize(Queue& queue, const Weight& weight, uint64_t seed, float deviation);
+
+void prepare(Queue& queue, const Batch& batch, const AttentionWork& work);
+void embed(Queue& queue, const Embed& op);
+void add_norm(Queue& queue, const AddNorm& op);
+void linear(Queue& queue, const Linear& op, const GemmPlan& plan);
+void rope_angles(Queue& queue, const RopeAngles& op);
+void rope_store(Queue& queue, const RopeStore& op);
+void attention(Queue& queue, const Attention& op, const AttentionWork& work);
+void sample(Queue& queue, const Sample& op);
+
+}  // namespace tessera::cuda

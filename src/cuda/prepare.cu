@@ -1,0 +1,78 @@
+// Completes a batch on the device: pending tokens, each token's position and slot, and the lists of attention work.
+#include "cuda/common.cuh"
+
+namespace tessera::cuda {
+namespace {
+
+constexpr int threads = 1024;
+
+// The last slice that begins at or before the token. Padding slices are empty and come last.
+__device__ Slice slice_of(const Batch& batch, int token) {
+  int low = 0;
+  for (int high = batch.num_slices; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    const bool begun = batch.slices[middle].num_tokens > 0 && batch.slices[middle].first_token <= token;
+    (begun ? low : high) = middle;
+  }
+  return batch.slices[low];
+}
+
+__global__ void __launch_bounds__(threads) prepare_kernel(Batch batch, AttentionWork work) {
+  __shared__ int num_prefills, num_decodes;
+  if (threadIdx.x == 0) num_prefills = num_decodes = 0;
+
+  int decode_granules = 0;
+  for (int index = threadIdx.x; index < batch.num_slices; index += threads) {
+    Slice slice = batch.slices[index];
+    if (slice.num_tokens > 0 && batch.tokens[slice.first_token] == pending_token) {
+      const RowState row = batch.rows[slice.row];
+      batch.tokens[slice.first_token] = row.token;
+      batch.slices[index].position = slice.position = row.position;
+    }
+    if (slice.num_tokens == 1) decode_granules += AttentionCutter::num_granules(slice);
+  }
+  const AttentionCutter cutter{work.prefill_tokens, AttentionCutter::granules_per_item(
+                                                        reduce_block(decode_granules, Sum{}), work.decode_shares)};
+
+  for (int token = threadIdx.x; token < batch.num_tokens; token += threads) {
+    const Slice slice = slice_of(batch, token);
+    int position = 0, slot = -1;
+    if (token < slice.first_token + slice.num_tokens) {
+      position = slice.position + token - slice.first_token;
+      slot = batch.pages[slice.first_page + position / batch.page_size] * batch.page_size + position % batch.page_size;
+    } else {
+      batch.tokens[token] = 0;
+    }
+    batch.positions[token] = position;
+    batch.slots[token] = slot;
+  }
+
+  for (int sample = threadIdx.x; sample < batch.num_samples; sample += threads) {
+    const int index = batch.samples[sample].slice;
+    batch.sampled_from[sample] = index < 0 ? 0 : batch.slices[index].first_token + batch.slices[index].num_tokens - 1;
+  }
+
+  // The order of slices in a list may vary from run to run. No sum depends on it.
+  for (int index = threadIdx.x; index < batch.num_slices; index += threads) {
+    const Slice slice = batch.slices[index];
+    const bool decodes = slice.num_tokens == 1;
+    const int count = cutter.num_items(slice);
+    AttentionItem* items = decodes ? work.decodes.items + atomicAdd(&num_decodes, count)
+                                   : work.prefills.items + atomicAdd(&num_prefills, count);
+    for (int i = 0; i < count; ++i) items[i] = cutter.item(slice, i);
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < num_decodes * work.num_kv_heads; i += threads) work.num_finished[i] = 0;
+  if (threadIdx.x == 0) *work.prefills.size = num_prefills, *work.decodes.size = num_decodes;
+}
+
+}  // namespace
+
+void prepare(Queue& queue, const Batch& batch, const AttentionWork& work) {
+  // Fenced on both sides, so that later kernels may read the batch, and earlier steps' keys, before they wait.
+  queue.fence();
+  enqueue(queue, "preparing a step", prepare_kernel, {.grid = dim3(1), .threads = threads}, batch, work);
+  queue.fence();
+}
+
+}  // namespace tessera::cuda

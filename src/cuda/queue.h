@@ -1,0 +1,39 @@
+// The stream that kernels go on, and what their launches need to know of the device.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string>
+#include <utility>
+
+#include "base/error.h"
+
+namespace tessera::cuda {
+
+inline void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw Error(std::string("the GPU failed while ") + doing + ": " + cudaGetErrorString(status));
+}
+
+class Queue {
+ public:
+  Queue(cudaStream_t stream, int num_sms) : stream_(stream), num_sms_(num_sms) {}
+
+  cudaStream_t stream() const { return stream_; }
+  int num_sms() const { return num_sms_; }
+
+  // The next kernel starts only when all earlier work is done. So it, and every kernel after it, may read what that
+  // work wrote without first waiting for the kernel before.
+  void fence() { fenced_ = true; }
+
+  // Asked once for each launch: whether the kernel may start while the one before still runs.
+  bool next_overlaps() { return !std::exchange(fenced_, false); }
+
+ private:
+  cudaStream_t stream_;
+  int num_sms_;
+  bool fenced_ = true;
+};
+
+}  // namespace tessera::cuda
