@@ -11,6 +11,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// Whatever else the tokenizer and the chat template read, if it exists.
+constexpr const char* tokenizer_companions[] = {
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+};
+
 // Brings files of one commit into the cache. Offline it can only see what is there.
 class Snapshot {
  public:
@@ -29,7 +40,7 @@ class Snapshot {
       require("config.json");
     }
     if (parts.tokenizer) {
-      for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}) fetch(name);
+      for (const char* name : tokenizer_companions) fetch(name);
       if (!fetch("tokenizer.json")) fail_if_unknown("tokenizer.json");
     }
     if (parts.weights) gather_weights();

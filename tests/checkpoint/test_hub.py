@@ -16,6 +16,7 @@ FILES = {
     "generation_config.json": b'{"eos_token_id": 2}',
     "tokenizer.json": b'{"model": {}}',
     "chat_template.jinja": b"",
+    "additional_chat_templates/tool_use.jinja": b"{{ tools }}",
     "model.safetensors": WEIGHTS,
 }
 
@@ -149,7 +150,7 @@ def test_we_read_the_cache_of_huggingface_hub_and_name_blobs_alike(client, hub, 
     assert not hub.downloads()
     ours = client.fetch(HF_HUB_CACHE=tmp_path / "other")
     assert ours.is_relative_to(tmp_path / "other")
-    assert all((ours / name).readlink() == Path(theirs).with_name(name).readlink() for name in FILES)
+    assert all((ours / name).readlink() == (Path(theirs).parent / name).readlink() for name in FILES)
 
 
 def test_the_default_cache_is_under_the_home_folder(client, tmp_path):
