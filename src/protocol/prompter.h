@@ -17,6 +17,7 @@ namespace tessera::protocol {
 struct Prompt {
   std::string text;  // as rendered; empty for a prompt given as ids
   std::vector<int32_t> token_ids;
+  std::string warning;  // empty unless the chat template left a message out
 };
 
 // Immutable, and cheap to copy.
@@ -33,8 +34,6 @@ class Prompter {
   Prompt prepare(const Request& request, int32_t max_context = std::numeric_limits<int32_t>::max()) const;
 
  private:
-  std::string render(const Chat& chat) const;
-
   std::optional<Tokenizer> tokenizer_;
   std::optional<ChatTemplate> chat_template_;
 };

@@ -38,7 +38,7 @@ void check_options(const Options& options);
 
 // What a chat template is given.
 struct Chat {
-  std::shared_ptr<const Json> messages;
+  std::shared_ptr<const Json> messages;            // objects, each with a role and a content that are strings
   std::shared_ptr<const Json> tools;               // may be null
   std::shared_ptr<const Json> template_variables;  // may be null
   bool add_generation_prompt = true;
@@ -57,8 +57,8 @@ struct Request {
   Options options;
   std::optional<bool> add_special_tokens;  // by default a text gets them and a chat does not
   bool return_token_ids = false;
-  std::optional<std::string> model;      // only repeated in the response
-  std::optional<std::string> custom_id;  // likewise
+  std::optional<std::string> model;       // only repeated in the response
+  std::shared_ptr<const Json> custom_id;  // likewise; may be null
 };
 
 // Reads one JSON object. `source` names the text in errors: "line 7".

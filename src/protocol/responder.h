@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "checkpoint/generation_config.h"
 #include "engine/engine.h"
@@ -13,19 +14,16 @@
 
 namespace tessera::protocol {
 
+// What the engine is asked: the options, then the checkpoint's defaults, then OpenAI's.
+GenerationRequest generation_request(std::vector<int32_t> prompt, const Options& options,
+                                     const GenerationConfig& defaults);
+
 // One request in flight. It runs, and meets its stop strings, whether or not anybody reads it. Dropping it cancels it.
 class Answer {
  public:
-  Answer(Answer&&) noexcept;
-  Answer& operator=(Answer&&) noexcept;
-  ~Answer();
-
   // Waits for the next piece of text, which is valid UTF-8; nothing once the answer is over. Throws Error if the
   // request failed.
   std::optional<std::string> next();
-
-  // Whether wait() would return at once.
-  bool finished() const;
 
   // Waits for the whole answer, whatever next() has returned. Throws Error if the request failed.
   const Completion& wait();
@@ -37,15 +35,24 @@ class Answer {
   friend class Responder;
   struct State;
 
-  explicit Answer(std::shared_ptr<State> state);
+  struct Canceller {
+    std::shared_ptr<State> owner;
+    void operator()(State* state) const;
+  };
 
-  std::shared_ptr<State> state_;
+  explicit Answer(const std::shared_ptr<State>& state) : state_(state.get(), Canceller{state}) {}
+
+  std::unique_ptr<State, Canceller> state_;
+  size_t num_bytes_read_ = 0;
 };
 
+// Any number of threads may use one at once. A thread of its own decodes the tokens of all its answers.
 class Responder {
  public:
   // The engine must outlive this, and every answer.
   Responder(Engine& engine, Prompter prompter, GenerationConfig defaults);
+  // Cancels the answers that are still open.
+  ~Responder();
 
   const Prompter& prompter() const { return prompter_; }
 
@@ -53,9 +60,12 @@ class Responder {
   Answer start(const Request& request) const;
 
  private:
+  class Dispatcher;
+
   Engine& engine_;
   Prompter prompter_;
   GenerationConfig defaults_;
+  std::unique_ptr<Dispatcher> dispatcher_;
 };
 
 }  // namespace tessera::protocol

@@ -15,6 +15,8 @@ struct Completion {
   std::vector<int32_t> prompt_token_ids;
   std::vector<int32_t> token_ids;  // with the end token, or the token that completed a stop string
   std::string text;                // with neither
+  int32_t num_cached_tokens = 0;   // of the prompt
+  std::string warning;             // the prompt's
   std::string_view finish_reason;  // "stop" or "length"; empty until then, and after a cancellation
 };
 

@@ -45,7 +45,8 @@ s.replace('l', 'LL'), s.replace('l', '', 1), 'é🦙'.replace('', '-'), ''.repla
 s.startswith('  H'), s.endswith(('x', '\n')), s.startswith(()), s.removeprefix('  '), s.removesuffix('x')
 s.find('w'), s.find('x'), s.rfind('l'), s.index('🦙'), s.rindex('o'), s.find('l', 6), s.find('', 99), s.find('l', -6)
 s.count('l'), s.count(''), 'aaa'.count('aa'), '-'.join(words), ', '.join('ab'), numbers.index(2), words.count('a')
-s.upper(), s.lower(), "they're o'k x1y".title(), 'hELLO wORLD'.capitalize(), 'ΟΔΟΣ Σ ΑΣ.Α'.lower(), 'Straße ﬁn'.upper()
+s.upper(), s.lower(), "they're o'k x1y".title(), 'hELLO wORLD'.capitalize(), 'ΟΔΟΣ Σ ΑΣ.Α'.lower()
+'Straße ﬁn'.upper()
 '{} and {}'.format(1, 'b'), '{1}{0}{x}{{}}'.format('a', [1], x=none), '%s %d%% %r' % ('a', 2.9, 'b'), '%s' % [1]
 '%s-%s' | format(1, 2), s | trim, 'xax' | trim('x'), n | trim, missing | trim, nothing | upper, s | lower
 "it's a (b)c-d éÉ" | title, 'aB' | capitalize, n | replace(7, 8), 'aaa' | replace('a', 'b', 2), d | string
@@ -63,7 +64,8 @@ words | sort, words | sort(true), words | sort(case_sensitive=true), people | so
 [d, d] | sort, d | dictsort, d | dictsort(true), {'a': 2, 'b': 1} | dictsort(by='value'), d | dictsort(reverse=true)
 words | unique | list, people | unique(attribute='age') | list, people | max(attribute='age'), s | reverse
 numbers | reverse | list, numbers | select | reverse, d | items | list, missing | items | list
-words | map('upper') | list, words | map('replace', 'a', 'x') | join, people | map(attribute='pet.kind', default='-') | list
+words | map('upper') | list, words | map('replace', 'a', 'x') | join
+people | map(attribute='pet.kind', default='-') | list
 numbers | select('odd') | list, numbers | reject('>', 1) | list, [0, 1, ''] | select | list, nothing | select | list
 people | selectattr('pet') | list, people | rejectattr('age', 'equalto', 30) | first, words | select('in', 'abc') | list
 not ([] | select), [] | select is sequence, [] | select is iterable, (numbers | select)[0], 2 in numbers | select
@@ -73,25 +75,55 @@ n is odd, n is even, n is divisibleby 7, n is in [7], n is not eq 7, n is ge(7),
 strftime_now('%Y-%m %B %% %z.') | length, strftime_now('%-m') | int > 0, strftime_now is defined, namespace(a=1)['a']
 """.strip().splitlines()
 
-KINDS = (
-    "defined undefined none string mapping iterable sequence callable boolean true false number integer float".split()
-)
-SUBJECTS = "missing nothing true false 0 1.5 s numbers d d.keys() range(1) range (1,)".split()
+KINDS = [
+    "defined",
+    "undefined",
+    "none",
+    "string",
+    "mapping",
+    "iterable",
+    "sequence",
+    "callable",
+    "boolean",
+    "true",
+    "false",
+    "number",
+    "integer",
+    "float",
+]
+SUBJECTS = [
+    "missing",
+    "nothing",
+    "true",
+    "false",
+    "0",
+    "1.5",
+    "s",
+    "numbers",
+    "d",
+    "d.keys()",
+    "range(1)",
+    "range",
+    "(1,)",
+]
 
 STATEMENTS = [
     "{% for x in numbers %}{{ loop.index, loop.index0, loop.revindex, loop.revindex0, loop.first, loop.last }}"
     "{{ loop.length, loop.previtem, loop.nextitem, loop.cycle('a', 'b'), loop.depth }}{% endfor %}",
     "{% for x in numbers if x > 1 %}{{ x, loop.index, loop.last, loop.length }}{% endfor %}",
-    "{% set ns = namespace(done=false) %}{% for x in numbers if not ns.done %}{{ x }}{% set ns.done = x == 1 %}{% endfor %}",
+    "{% set ns = namespace(done=false) %}"
+    "{% for x in numbers if not ns.done %}{{ x }}{% set ns.done = x == 1 %}{% endfor %}",
     "{% for k, v in d.B.items() %}{{ k }}={{ v }}{% endfor %}{% for a, (b, c) in [(1, 'xy')] %}{{ a ~ c }}{% endfor %}",
     "{% for x in missing %}a{% else %}b{% endfor %}{% for x in 'é🦙' %}[{{ x }}]{% else %}b{% endfor %}{{ x }}",
     "{% for x in numbers %}{% if x == 3 %}{% continue %}{% elif x == 2 %}{% break %}{% endif %}{{ x }}{% endfor %}",
     "{% for x in numbers %}{{ x }}{% break %}{% else %}else{% endfor %}",
-    "{% for a in [1, 2] %}{% for b in [1, 2] if loop.first %}{{ loop.index }}{% break %}{% endfor %}{{ loop.index }}{% endfor %}",
+    "{% for a in [1, 2] %}{% for b in [1, 2] if loop.first %}{{ loop.index }}{% break %}{% endfor %}"
+    "{{ loop.index }}{% endfor %}",
     "{% set x = 1 %}{% for i in numbers %}{{ x }}{% set x = x + i %}{{ x }}{% endfor %}{{ x }}",
     "{% for i in numbers %}{% if loop.first %}{% set y = 1 %}{% endif %}[{{ y }}]{% endfor %}",
     "{% if n %}{% set n = 1 %}{% endif %}{{ n }}{% set a, b = 1, 2 %}{{ a + b }}",
-    "{% set ns = namespace({'a': ''}, b=1) %}{% for w in words %}{% set ns.a = ns.a + w %}{% endfor %}{{ ns.a, ns.b, ns.c }}",
+    "{% set ns = namespace({'a': ''}, b=1) %}{% for w in words %}{% set ns.a = ns.a + w %}{% endfor %}"
+    "{{ ns.a, ns.b, ns.c }}",
     "{% set a = s + 'x' %}{% set b = a + 'y' %}{% set c = a + 'z' %}{{ a, b, c, b + b }}",
     "{% set g = numbers | select %}{{ g | first }}{{ g | list }}{{ g | list }}",
     "{% set t %} a{{ n }} {% set n = 0 %}{% endset %}{{ t, n }}{% set u | trim | upper %} b {% endset %}{{ u }}",
@@ -100,7 +132,8 @@ STATEMENTS = [
     "{% generation %}\n{{ n }}{% set n = 1 %}\n{% endgeneration %}\n{{ n }}",
     "{% macro m(a, b=a ~ '!', c=none) %}{{ a, b, c, n }}{% endmacro %}{{ m(1) + m(c=2, a=3) + m() }}",
     "{% macro f(k) %}{{ k }}{% if k %}{{ f(k - 1) }}{% endif %}{% endmacro %}{{ f(100) }}",
-    "{% macro m() %}{{ x, late }}{% set n = 0 %}{% endmacro %}{% set late = 1 %}{% for x in [1] %}{{ m() }}{% endfor %}{{ n }}",
+    "{% macro m() %}{{ x, late }}{% set n = 0 %}{% endmacro %}"
+    "{% set late = 1 %}{% for x in [1] %}{{ m() }}{% endfor %}{{ n }}",
     "{% set ns = namespace() %}{% set ns.me = ns %}{{ ns.me.me is sameas ns }}",
     "{% if false %}{{ n | no_such_filter }}{% endif %}{% if n: %}a{% else: %}b{% endif %}",
     "{ a } {{ {'a': {'b': '}}'}} }} %} {{ '{% x %}' }} {",
@@ -113,10 +146,12 @@ FAILURES = [
         "{{ " + expression + " }}"
         for expression in """
         missing.x; missing[0]; missing(); missing + 1; missing[1:]; missing | int; missing | tojson; missing < 1; -s
-        'a' + 1; 'a' + none; 'a' + d; [1] + (1,); 1 / 0; 1 % 0; 1 < 'a'; 1 in s; 1 in n; [] in d; n(); nothing[1:]; s[::0]
+        'a' + 1; 'a' + none; 'a' + d; [1] + (1,); 1 / 0; 1 % 0; 1 < 'a'; 1 in s; 1 in n; [] in d; n(); nothing[1:]
+        s[::0]
         nothing | length; nothing | list; numbers | select | length; numbers | select | last; numbers | select | tojson
         s | items | list; n | indent; [1, 'a'] | sort; s | dictsort; s | trim(1, 2); s | tojson(x=1); numbers.append(1)
-        s.split(''); s.index('x'); s.strip(1); '-'.join([1]); '{'.format(); '{}'.format(); '%s %s' % 1; '%' % (); 'a' % 1
+        s.split(''); s.index('x'); s.strip(1); '-'.join([1]); '{'.format(); '{}'.format(); '%s %s' % 1; '%' % ()
+        'a' % 1
         range(100001); range(1, 2, 0); raise_exception('no'); n | no_such_filter; n is no_such_test; nothing.strip()
         ; 1 +; (1; [1; 1 2; a.; a[]; f(a=1, 2); '\\x4'; 'a; a ? b; a not b
         """.strip()

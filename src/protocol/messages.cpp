@@ -1,0 +1,161 @@
+// Normalises messages, fits them to a template, and notices when the template leaves one out.
+#include "protocol/messages.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include "protocol/fields.h"
+
+namespace tessera::protocol {
+namespace {
+
+constexpr std::array<std::string_view, 5> openai_roles = {"system", "developer", "user", "assistant", "tool"};
+
+std::string text_of(const Json* content, const std::string& name) {
+  if (content == nullptr) return "";
+  if (content->is_string()) return content->get<std::string>();
+  if (!content->is_array()) refuse_type(content, name, "a string or an array of text parts");
+  std::string text;
+  for (size_t i = 0; i < content->size(); ++i) {
+    const Json& part = (*content)[i];
+    const std::string part_name = format_text("{}[{}]", name, i);
+    if (!part.is_object()) refuse_type(&part, part_name, "an object");
+    const std::string& type = string_of(find_member(part, "type"), part_name + ".type");
+    if (type != "text") fail("{} is of type '{:.100}', but only text parts are supported.", part_name, type);
+    text += string_of(find_member(part, "text"), part_name + ".text");
+  }
+  return text;
+}
+
+Json normalize_message(const Json& message, const std::string& name) {
+  if (!message.is_object()) refuse_type(&message, name, "an object");
+  Json normal = Json::object();
+  normal["role"] = string_of(find_member(message, "role"), name + ".role");
+  normal["content"] = text_of(find_member(message, "content"), name + ".content");
+  for (const auto& [key, value] : message.get_ref<const Json::object_t&>()) {
+    if (key == "role" || key == "content" || value.is_null()) continue;
+    if (key == "tool_calls") {
+      if (!value.is_array() ||
+          !std::all_of(value.begin(), value.end(), [](const Json& call) { return call.is_object(); })) {
+        fail("{}.tool_calls must be an array of objects.", name);
+      }
+      if (value.empty()) continue;  // templates take the key alone for a call
+    }
+    normal[key] = value;
+  }
+  return normal;
+}
+
+// OpenAI's clients send a past call's arguments as a string of JSON, which a template's tojson would escape again.
+// Returns whether there were any.
+bool parse_tool_arguments(Json& messages) {
+  bool parsed_any = false;
+  for (size_t i = 0; i < messages.size(); ++i) {
+    if (!messages[i].contains("tool_calls")) continue;
+    for (Json& call : messages[i]["tool_calls"]) {
+      Json& function = call.contains("function") ? call["function"] : call;
+      const Json* arguments = find_member(function, "arguments");
+      if (arguments == nullptr || !arguments->is_string()) continue;
+      const auto& text = arguments->get_ref<const std::string&>();
+      function["arguments"] =
+          parse_json(text.empty() ? "{}" : text, format_text("a tool call's arguments in messages[{}]", i));
+      parsed_any = true;
+    }
+  }
+  return parsed_any;
+}
+
+class ChatRenderer {
+ public:
+  ChatRenderer(const Chat& chat, const ChatTemplate& chat_template) : chat_(chat), template_(chat_template) {}
+
+  Prompt run() const {
+    Json as_sent = *chat_.messages;
+    if (!template_.knows_role("developer", input(as_sent))) {
+      for (Json& message : as_sent) {
+        if (message["role"] == "developer") message["role"] = "system";
+      }
+    }
+    Json parsed = as_sent;
+    if (!parse_tool_arguments(parsed)) return render(std::move(parsed));
+    try {
+      return render(std::move(parsed));
+    } catch (const Error&) {
+      // Some templates, DeepSeek's among them, can only print the string.
+      return render(std::move(as_sent));
+    }
+  }
+
+ private:
+  ChatTemplate::Input input(const Json& messages) const {
+    return {messages, chat_.tools.get(), chat_.template_variables.get(), chat_.add_generation_prompt};
+  }
+
+  Prompt render(Json messages) const {
+    Prompt prompt{.text = template_.render(input(messages))};
+    for (const size_t index : find_dropped(std::move(messages))) {
+      const auto& role = (*chat_.messages)[index]["role"].get_ref<const std::string&>();
+      if (std::find(openai_roles.begin(), openai_roles.end(), role) == openai_roles.end()) {
+        fail(
+            "messages[{}] has the role '{:.100}', which the chat template leaves out. Use system, user, assistant or "
+            "tool.",
+            index, role);
+      }
+      if (prompt.warning.empty()) {
+        prompt.warning = format_text("the chat template leaves messages[{}] ({}) out of the prompt", index, role);
+      }
+    }
+    return prompt;
+  }
+
+  // Templates trim, escape and cut what they print, so each content is replaced by a mark that survives all that.
+  // The content beside a tool call is not counted, since many templates print the call in its place.
+  std::vector<size_t> find_dropped(Json messages) const {
+    constexpr std::string_view mark = "TESSERAMESSAGE";
+    std::vector<bool> is_missing(messages.size());
+    for (size_t i = 0; i < messages.size(); ++i) {
+      auto& content = messages[i]["content"].get_ref<std::string&>();
+      is_missing[i] = !content.empty() && !messages[i].contains("tool_calls");
+      if (is_missing[i]) content = format_text("{}{}X", mark, i);
+    }
+    std::string text;
+    try {
+      text = template_.render(input(messages));
+    } catch (const Error&) {
+      return {};  // this template needs the real contents, so marks cannot tell
+    }
+    for (size_t at = text.find(mark); at != std::string::npos; at = text.find(mark, at)) {
+      at += mark.size();
+      size_t index = is_missing.size();
+      std::from_chars(text.data() + at, text.data() + text.size(), index);
+      if (index < is_missing.size()) is_missing[index] = false;
+    }
+    std::vector<size_t> dropped;
+    for (size_t i = 0; i < is_missing.size(); ++i) {
+      if (is_missing[i]) dropped.push_back(i);
+    }
+    return dropped;
+  }
+
+  const Chat& chat_;
+  const ChatTemplate& template_;
+};
+
+}  // namespace
+
+Json normalize_messages(const Json& messages) {
+  if (!messages.is_array()) refuse_type(&messages, "messages", "an array");
+  Json normal = Json::array();
+  for (size_t i = 0; i < messages.size(); ++i) {
+    normal.push_back(normalize_message(messages[i], format_text("messages[{}]", i)));
+  }
+  return normal;
+}
+
+Prompt render_chat(const Chat& chat, const ChatTemplate& chat_template) {
+  if (chat.messages->empty()) fail("messages is empty. Give at least one.");
+  return ChatRenderer(chat, chat_template).run();
+}
+
+}  // namespace tessera::protocol
