@@ -176,6 +176,23 @@ TEST(PrefixCache, GeneratedTokensAreCachedForTheNextTurn) {
   EXPECT_EQ(rig.cached_tokens_of(conversation), 12);
 }
 
+TEST(PrefixCache, PagesRewrittenAfterATruncationAreCachedByTheirNewTokens) {
+  Rig rig;
+  rig.scheduler.add(1, counting(2), {.max_tokens = 11});
+  for (int i = 0; i < 8; ++i) {
+    rig.launch();
+    rig.retire();
+  }
+  rig.scheduler.fork(1, 2, {.choice = 1});
+  rig.scheduler.cancel(1);
+  rig.scheduler.truncate(2, 2);
+  rig.drain();
+  ASSERT_EQ(rig.output[2], alone(counting(2), 11, {.choice = 1}));
+  Tokens rewritten = counting(2);
+  rewritten.insert(rewritten.end(), rig.output[2].begin(), rig.output[2].end());
+  EXPECT_EQ(rig.cached_tokens_of(rewritten), 12);
+}
+
 TEST(PrefixCache, SaltsKeepRequestsApartEvenIfHashesCollide) {
   for (const uint64_t hash_mask : {~uint64_t{0}, uint64_t{0}}) {
     SchedulerOptions options = pages_of_four();
