@@ -1,0 +1,38 @@
+#include "cli/loading.h"
+
+#include "base/format.h"
+#include "cli/console.h"
+#include "model/spec.h"
+
+namespace tessera::cli {
+
+std::filesystem::path fetch_model(std::string_view name, const ModelParts& parts) {
+  ProgressBar bar;
+  return resolve_model(name, parts, [&bar](std::string_view file, int64_t done_bytes, int64_t total_bytes) {
+    bar.update(format_text("Downloading {}", file), done_bytes, total_bytes);
+  });
+}
+
+std::filesystem::path fetch_weights(std::string_view name, const std::filesystem::path& folder,
+                                    const EngineOptions& options) {
+  if (options.random_weights || folder == name) return folder;
+  if (const MemoryPlan plan = plan_memory(folder, options); !plan.fits()) throw Error(plan.shortfall);
+  return fetch_model(name, {.tokenizer = false});
+}
+
+std::unique_ptr<Engine> load_engine(const std::filesystem::path& folder, EngineOptions options) {
+  ProgressBar bar;
+  options.on_load_progress = [&bar](std::string_view /*what*/, int64_t done_bytes, int64_t total_bytes) {
+    bar.update("Loading weights", done_bytes, total_bytes);
+  };
+  auto engine = std::make_unique<Engine>(folder, options);
+
+  const MemoryPlan& plan = engine->memory_plan();
+  const int32_t longest = engine->spec().max_context;
+  print_note(format_text("Running on {} in {}{}, with a context of {} tokens{}", plan.device.name, name_of(plan.dtype),
+                         options.random_weights ? " with random weights" : "", plan.limits.max_context,
+                         plan.limits.max_context < longest ? format_text(" (the model allows {})", longest) : ""));
+  return engine;
+}
+
+}  // namespace tessera::cli

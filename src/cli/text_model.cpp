@@ -1,0 +1,51 @@
+#include "cli/text_model.h"
+
+#include "base/format.h"
+#include "checkpoint/generation_config.h"
+#include "cli/console.h"
+#include "cli/file.h"
+#include "cli/loading.h"
+
+namespace tessera::cli {
+
+TextModel::TextModel(const ModelArguments& arguments)
+    : arguments_(arguments),
+      folder_(fetch_model(arguments.name, {.weights = false})),
+      prompter_(folder_, arguments.chat_template) {}
+
+void TextModel::require_chat_template(std::string_view user) const {
+  if (prompter_.has_chat_template()) return;
+  fail("{} needs a chat template, and {} has none. Choose an instruction-tuned model, or pass --chat-template FILE.",
+       user, arguments_.name);
+}
+
+const protocol::Responder& TextModel::load() {
+  const GenerationConfig defaults = read_generation_config(folder_);
+  EngineOptions options = arguments_.engine;
+  if (const auto& tokenizer = prompter_.tokenizer()) options.num_token_ids = tokenizer->num_ids();
+  engine_ = load_engine(fetch_weights(arguments_.name, folder_, options), options);
+  for (const std::string& setting : defaults.unapplied) {
+    print_note(format_text("warning: the model asks for {}, which this version does not apply", setting));
+  }
+  return responder_.emplace(*engine_, prompter_, defaults);
+}
+
+protocol::Request chat_request(const AnswerArguments& arguments, std::vector<protocol::Message> turns) {
+  if (arguments.system) turns.insert(turns.begin(), {"system", *arguments.system});
+  return {.prompt = protocol::chat_of(turns, arguments.template_variables), .options = arguments.options};
+}
+
+const protocol::Completion& print_answer(protocol::Answer& answer) {
+  const File output = File::standard_output();
+  while (const std::optional<std::string> piece = answer.next()) output.write(*piece);
+  output.write("\n");
+  const protocol::Completion& completion = answer.wait();
+  if (!completion.warning.empty()) print_note(format_text("warning: {}", completion.warning));
+  return completion;
+}
+
+bool filled_context(const protocol::Completion& completion, const protocol::Options& options) {
+  return completion.finish_reason == "length" && std::ssize(completion.token_ids) != options.max_tokens;
+}
+
+}  // namespace tessera::cli
