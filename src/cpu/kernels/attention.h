@@ -74,26 +74,49 @@ class AttentionTile {
                      .accumulate = true});
   }
 
-  // Widens a block into panels. Keys past `num_keys` may be anything, since their scores are masked; such values are
-  // never read.
+  // The page that holds a position, advanced to it.
+  HeadPage<T> stored_at(int position) const {
+    const int page_size = op_.batch.page_size;
+    const int32_t index = op_.batch.pages[slice_.first_page + position / page_size];
+    return head_page<T>(op_.cache, op_.heads, page_size, index, kv_head_, position % page_size);
+  }
+
+  // Widens a block into panels, and prefetches the next one, whose pages the hardware cannot guess. Keys past
+  // `num_keys` may be anything, since their scores are masked; such values are never read.
   void unpack(int first_key, int num_keys) const {
     const int page_size = op_.batch.page_size;
-    const int size = size_;
     for (int key = 0; key < num_keys;) {
-      const int offset = (first_key + key) % page_size;
-      const int32_t page_index = op_.batch.pages[slice_.first_page + (first_key + key) / page_size];
-      const HeadPage<T> page = head_page<T>(op_.cache, op_.heads, page_size, page_index, kv_head_);
-      const int run = std::min(page_size - offset, panel_width - key % panel_width);  // in one page and one panel
-      float* keys = scratch_.keys + key / panel_width * size * panel_width + key % panel_width;
-      for (int64_t i = 0; i < size; ++i) widen(page.keys + i * page_size + offset, keys + i * panel_width, run);
-      const T* from = page.values + int64_t{offset} * size;
-      for (const int end = std::min(key + run, num_keys); key < end; ++key, from += size) {
-        for (int i = 0; i < size; i += panel_width) {
-          float* values = scratch_.values + i * block_keys + key * panel_width;
-          store(values, load(from + i, size - i));
-          if (i + lanes < size) store(values + lanes, load(from + i + lanes, size - i - lanes));
-        }
+      const int position = first_key + key;
+      const HeadPage<T> here = stored_at(position);
+      const HeadPage<T> next =
+          position + block_keys < num_visible_[num_queries_ - 1] ? stored_at(position + block_keys) : here;
+      const int run = std::min(page_size - position % page_size, block_keys - key);
+      fill_panels(here.keys, next.keys, page_size, size_, key, run, scratch_.keys, size_);
+      fill_panels(here.values, next.values, size_, std::min(run, num_keys - key), 0, size_,
+                  scratch_.values + key * panel_width, block_keys);
+      key += run;
+    }
+  }
+
+  // Widens `num_rows` rows into `count` columns of panels that are `depth` rows deep, reading memory in order.
+  static void fill_panels(const T* from, const T* next, int64_t stride, int num_rows, unsigned first_column,
+                          unsigned count, float* panels, int64_t depth) {
+    const unsigned skipped = first_column % panel_width;
+    const unsigned lead = std::min(count, (panel_width - skipped) % panel_width);  // up to a panel's edge
+    panels += (first_column - skipped) * depth;
+    for (int row = 0; row < num_rows; ++row, from += stride, next += stride, panels += panel_width) {
+      float* to = panels;
+      if (skipped > 0) {
+        widen(from, to + skipped, lead);
+        to += depth * panel_width;
       }
+      unsigned i = lead;
+      for (; i + panel_width <= count; i += panel_width, to += depth * panel_width) {
+        prefetch_panel_row(next + i);
+        store(to, load(from + i));
+        store(to + lanes, load(from + i + lanes));
+      }
+      if (i < count) widen(from + i, to, count - i);
     }
   }
 

@@ -36,8 +36,14 @@ inline void load_panel_row(const T* from, Floats* to) {
   }
 }
 
+// Into the second-level cache, which allows more misses in flight than the first.
+template <class T>
+inline void prefetch_panel_row(const T* row) {
+  for (size_t i = 0; i < panel_width; i += 64 / sizeof(T)) __builtin_prefetch(row + i, 0, 2);
+}
+
 // The hardware's prefetcher stops at each page's end. A prefetch past the operand's end is harmless.
-constexpr int prefetch_bytes = 2048;
+constexpr int prefetch_bytes = 4096;
 
 template <int Rows, int NumPanels, class T>
 void multiply_tile(const Product<T>& product, int first_row, int first_panel) {
@@ -49,9 +55,7 @@ void multiply_tile(const Product<T>& product, int first_row, int first_panel) {
 #pragma GCC unroll 4
     for (int panel = 0; panel < NumPanels; ++panel) {
       const T* from = right + panel * product.panel_stride;
-      for (size_t line = 0; line < panel_width * sizeof(T); line += 64) {
-        __builtin_prefetch(reinterpret_cast<const char*>(from) + prefetch_bytes + line);
-      }
+      prefetch_panel_row(from + prefetch_bytes / sizeof(T));
       load_panel_row(from, &columns[2 * panel]);
     }
 #pragma GCC unroll 16
@@ -81,17 +85,15 @@ inline void multiply_rows(const Product<T>& product, int first_row, int num_rows
 
 template <class T>
 void multiply(const Product<T>& product) {
-  int panel = 0;
   // Few rows have too few sums to hide a multiply-add's latency, so they take two panels at a time.
   constexpr int few_rows = tile_rows / 3;
-  for (; product.num_rows <= few_rows && panel + 2 <= product.num_panels; panel += 2) {
-    multiply_rows<few_rows, 2>(product, 0, product.num_rows, panel);
-  }
+  const int num_pairs = product.num_rows <= few_rows ? product.num_panels / 2 : 0;
+  for (int pair = 0; pair < num_pairs; ++pair) multiply_rows<few_rows, 2>(product, 0, product.num_rows, 2 * pair);
   // For the same reason tiles are of even height: 13 rows are 7 and 6.
   const int num_tiles = ceil_div(product.num_rows, tile_rows);
   const int height = product.num_rows / num_tiles;
   const int num_taller = product.num_rows % num_tiles;
-  for (; panel < product.num_panels; ++panel) {
+  for (int panel = 2 * num_pairs; panel < product.num_panels; ++panel) {
     for (int tile = 0; tile < num_tiles; ++tile) {
       multiply_rows<tile_rows, 1>(product, tile * height + std::min(tile, num_taller), height + (tile < num_taller),
                                   panel);

@@ -32,15 +32,14 @@ void rope_store_token(const RopeStore& op, int64_t token) {
   float* qkv = row_of(op.qkv, token);
   for (int head = 0; head < num_query; ++head) normalize_and_rotate(op, op.query_norm, token, qkv + head * size);
   for (int head = 0; head < num_kv; ++head) {
-    const HeadPage<T> page = head_page<T>(op.cache, op.heads, page_size, slot / page_size, head);
-    const int64_t offset = slot % page_size;
+    const HeadPage<T> page = head_page<T>(op.cache, op.heads, page_size, slot / page_size, head, slot % page_size);
     float key[max_head_size];
     T narrow_key[max_head_size];
     widen(qkv + (num_query + head) * size, key, size);
     normalize_and_rotate(op, op.key_norm, token, key);
     convert(key, DType::fp32, narrow_key, op.cache.dtype, size);
-    copy_strided(narrow_key, 1, page.keys + offset, page_size, op.cache.dtype, size);
-    convert(qkv + (num_query + num_kv + head) * size, DType::fp32, page.values + offset * size, op.cache.dtype, size);
+    copy_strided(narrow_key, 1, page.keys, page_size, op.cache.dtype, size);
+    convert(qkv + (num_query + num_kv + head) * size, DType::fp32, page.values, op.cache.dtype, size);
   }
 }
 
