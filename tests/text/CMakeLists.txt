@@ -4,6 +4,4 @@ add_executable(tokenizer_driver tokenizer_driver.cpp)
 target_compile_options(tokenizer_driver PRIVATE -O1)
 target_link_libraries(tokenizer_driver PRIVATE tessera_text)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/jinja/CMakeLists.txt)
-  add_subdirectory(jinja)
-endif()
+add_subdirectory(jinja)

@@ -65,6 +65,12 @@ TEST(Tokenizer, LooksUpTokensBothWays) {
   for (const int32_t id : {-1, 5, 8}) EXPECT_EQ(tokenizer.token_of(id), std::nullopt);
 }
 
+TEST(Tokenizer, AddedTokenNeverTakesAnotherTokensId) {
+  const Tokenizer tokenizer = Tokenizer::parse(R"({"added_tokens": [{"content": "<s>"}, {"content": "b"}],
+      "model": {"type": "BPE", "vocab": {"a": 0, "b": 2}, "merges": []}})");
+  EXPECT_EQ(tokenizer.encode("ab<s>", false), (Ids{0, 2, 3}));
+}
+
 TEST(Tokenizer, RefusesTextThatIsNotUtf8) {
   const Tokenizer tokenizer = tiny_byte_fallback();
   for (const char* bad : {"\x80", "\xC0\xAF", "\xE0\x9F\xBF", "\xED\xA0\x80", "\xF0\x8F\xBF\xBF", "\xF4\x90\x80\x80",
@@ -103,12 +109,16 @@ TEST(Tokenizer, NamesWhatIsWrongWithAModel) {
       {R"("type": "Unigram")", "Unigram is not supported"},
       {R"("merges": [], "dropout": 0.1)", "dropout"},
       {R"("merges": [], "end_of_word_suffix": "</w>")", "end_of_word_suffix"},
-      {R"("merges": [], "vocab": [])", "model is malformed"},
+      {R"("merges": [], "vocab": [])", "wrong type"},
       {R"("merges": [], "vocab": {"a": -1})", "token id"},
       {R"("merges": [], "vocab": {"a": 4000000000})", "token id"},
-      {R"("merges": [], "vocab": {"a": 0, "b": 0})", "two tokens have the id 0"},
+      {R"("merges": [], "vocab": {"a": 0, "b": 0})", "the id 0 or its token appears twice"},
+      {R"("merges": [], "vocab": {"a": 0, "a": 1})", "the id 1 or its token appears twice"},
       {R"("merges": [], "vocab": {"a": 0}, "unk_token": "<unk>")", "\"<unk>\""},
       {R"("merges": ["a a"], "vocab": {"a": 0})", "\"aa\""},
+      {R"("merges": [["a", "a"], ["a"]])", "merge 2 is not two tokens"},
+      {R"("merges": [["a", ["a"]]])", "merge 1 is not two tokens"},
+      {R"("merges": [], "vocab": {"a": {}})", "token id"},
       {R"("merges": ["a a a"], "vocab": {"a": 0})", "not two tokens"},
       {R"("merges": [], "vocab": {"a)", "not valid JSON"},
   };
@@ -185,9 +195,13 @@ TEST_F(TokenizerFolder, ByteOrderMarksAndCrlfChangeNothing) {
 TEST_F(TokenizerFolder, ErrorsNameTheFile) {
   const auto load = [&] { Tokenizer::load(folder); };
   EXPECT_TRUE(fails_with("has no tokenizer.json", load));
+  write("tokenizer.json", std::string(100'000, '['));
+  EXPECT_TRUE(fails_with("tokenizer.json is damaged: it is nested", load));
   write("tokenizer.json", "[]");
-  EXPECT_TRUE(fails_with("tokenizer.json must hold a JSON object", load));
+  EXPECT_TRUE(fails_with("tokenizer.json: model is malformed", load));
   write("tokenizer.json", R"({"model": {"vocab": {"a": 0}, "merges": []}})");
+  write("tokenizer_config.json", "7");
+  EXPECT_TRUE(fails_with("tokenizer_config.json must hold a JSON object", load));
   write("tokenizer_config.json", R"({"eos_token": 7})");
   EXPECT_TRUE(fails_with("tokenizer_config.json: the token list is malformed", load));
   write("tokenizer_config.json", R"({"split_special_tokens": true})");

@@ -23,8 +23,8 @@ struct BpeOptions {
 };
 
 struct MergeRule {
-  std::string_view left;
-  std::string_view right;
+  std::string left;
+  std::string right;
 };
 
 class Bpe {

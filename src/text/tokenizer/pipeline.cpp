@@ -15,6 +15,7 @@ void TokenizerPipeline::add_tokens(const std::vector<AddedToken>& tokens) {
       token.id = *earlier;
       token.special |= added_tokens.at(token.id).special;
     } else {
+      while (model.vocabulary().token_of(next_id)) ++next_id;  // only a vocabulary with gaps reaches this far
       token.id = model.vocabulary().id_of(token.content).value_or(next_id);
       next_id = std::max(next_id, token.id + 1);
       added_vocabulary.add(token.content, token.id);

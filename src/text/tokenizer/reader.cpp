@@ -9,6 +9,7 @@
 #include "base/format.h"
 #include "base/json.h"
 #include "base/portable.h"
+#include "text/tokenizer/tokenizer_file.h"
 #include "text/tokenizer/utf8.h"
 
 namespace tessera {
@@ -159,15 +160,7 @@ std::vector<PreTokenizerStep> read_pre_tokenizer(const Node* section) {
   return steps;
 }
 
-// Spelled ["a", "b"], or "a b" in older files.
-MergeRule read_merge(const Node& node) {
-  if (node.is_array() && node.size() == 2) return {text_of(node[0]), text_of(node[1])};
-  const std::string_view both = text_of(node);
-  if (std::ranges::count(both, ' ') != 1) fail("the merge \"{}\" is not two tokens", both);
-  return {both.substr(0, both.find(' ')), both.substr(both.find(' ') + 1)};
-}
-
-Bpe read_model(const Node& node) {
+Bpe read_model(const Node& node, ModelTables& tables) {
   // The oldest files name no type.
   const std::string type = node.value("type", node.contains("merges") ? "BPE" : "a model without merges");
   if (type != "BPE") refuse(type);
@@ -175,21 +168,13 @@ Bpe read_model(const Node& node) {
   for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (const Node* affix = find(node, key); affix != nullptr && !text_of(*affix).empty()) refuse(key);
   }
-
-  Vocabulary vocabulary;
-  vocabulary.reserve(node.at("vocab").size());
-  for (const auto& [token, id] : members_of(node.at("vocab"))) {
-    if (vocabulary.token_of(id_from(id))) fail("two tokens have the id {}", id_from(id));
-    vocabulary.add(token, id_from(id));
-  }
-  std::vector<MergeRule> rules;
-  for (const Node& merge : list_of(node.at("merges"))) rules.push_back(read_merge(merge));
+  if (!node.at("vocab").is_object() || !node.at("merges").is_array()) fail("vocab or merges has the wrong type");
 
   BpeOptions options{.fuse_unknown = flag(node, "fuse_unk", false),
                      .byte_fallback = flag(node, "byte_fallback", false),
                      .ignore_merges = flag(node, "ignore_merges", false)};
   if (const Node* unknown = find(node, "unk_token")) options.unknown_token = text_of(*unknown);
-  return {std::move(vocabulary), rules, options};
+  return {std::move(tables.vocabulary), tables.merges, options};
 }
 
 Frame read_post_processor(const Node* section) {
@@ -303,19 +288,16 @@ void add_configured_tokens(const Node& config, std::vector<AddedToken>& tokens) 
   }
 }
 
-Node parse_object(std::string_view text, std::string_view source) {
-  Node root = parse_sorted_json(text, source);
-  if (!root.is_object()) fail("{} must hold a JSON object, but holds {}", source, root.type_name());
-  return root;
-}
-
-TokenizerPipeline build(const Node& root, std::string_view source, const Node& config, std::string_view config_source) {
+TokenizerPipeline build(std::string_view text, std::string_view source, const Node& config,
+                        std::string_view config_source) {
+  Node root;
+  ModelTables tables = parse_tokenizer_file(text, source, root);
   const auto read = [&](const char* section, auto reader) {
     return within(source, section, [&] { return reader(find(root, section)); });
   };
   TokenizerPipeline pipeline{.normalizer = read("normalizer", read_normalizer),
                              .pre_tokenizer = read("pre_tokenizer", read_pre_tokenizer),
-                             .model = within(source, "model", [&] { return read_model(root.at("model")); }),
+                             .model = within(source, "model", [&] { return read_model(root.at("model"), tables); }),
                              .frame = read("post_processor", read_post_processor),
                              .decoder = read("decoder", read_decoder)};
   std::vector<AddedToken> tokens;
@@ -338,12 +320,16 @@ TokenizerPipeline build(const Node& root, std::string_view source, const Node& c
 }  // namespace
 
 TokenizerPipeline parse_tokenizer(std::string_view tokenizer_json) {
-  return build(parse_object(tokenizer_json, "tokenizer.json"), "tokenizer.json", Node::object(), "");
+  return build(tokenizer_json, "tokenizer.json", Node::object(), "");
 }
 
 TokenizerPipeline read_tokenizer(const std::filesystem::path& folder) {
   const auto read_if_present = [](const std::filesystem::path& path) {
-    return std::filesystem::exists(path) ? parse_object(read_text_file(path), path.string()) : Node::object();
+    if (!std::filesystem::exists(path)) return Node::object();
+    // Not read_json_file: added_tokens_decoder can have more keys than that takes.
+    Node config = parse_sorted_json(read_text_file(path), path.string());
+    if (!config.is_object()) fail("{} must hold a JSON object, but holds {}", path.string(), config.type_name());
+    return config;
   };
   const std::filesystem::path path = folder / "tokenizer.json";
   if (!std::filesystem::exists(path)) {
@@ -357,7 +343,7 @@ TokenizerPipeline read_tokenizer(const std::filesystem::path& folder) {
     config.update(older);
     if (!older.empty()) config_source += " or special_tokens_map.json";
   }
-  return build(parse_object(read_text_file(path), path.string()), path.string(), config, config_source);
+  return build(read_text_file(path), path.string(), config, config_source);
 }
 
 }  // namespace tessera

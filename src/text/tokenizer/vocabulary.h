@@ -1,14 +1,11 @@
-// Token spellings and their ids, looked up either way.
+// Token spellings and their ids, looked up either way. Flat tables: cache misses are most of the time to load.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 namespace tessera {
@@ -18,40 +15,33 @@ class Vocabulary {
   // Bounds the table that a corrupt id could ask for.
   static constexpr int32_t max_ids = 1 << 22;
 
-  Vocabulary() = default;
-  // A copy's tokens_ would point into the original.
-  Vocabulary(Vocabulary&&) = default;
-  Vocabulary& operator=(Vocabulary&&) = default;
+  // False, and nothing changes, if the token or the id is taken.
+  bool add(std::string_view token, int32_t id);
 
-  void reserve(size_t num_tokens) { ids_.reserve(num_tokens); }
+  std::optional<int32_t> id_of(std::string_view token) const;
+  std::optional<std::string_view> token_of(int32_t id) const;
 
-  void add(std::string_view token, int32_t id) {
-    if (id >= num_ids()) tokens_.resize(id + 1);
-    tokens_[id] = &ids_.insert_or_assign(std::string(token), id).first->first;
-    max_token_bytes_ = std::max(max_token_bytes_, token.size());
-  }
-
-  std::optional<int32_t> id_of(std::string_view token) const {
-    const auto found = ids_.find(token);
-    return found == ids_.end() ? std::nullopt : std::optional(found->second);
-  }
-
-  std::optional<std::string_view> token_of(int32_t id) const {
-    if (id < 0 || id >= num_ids() || tokens_[id] == nullptr) return std::nullopt;
-    return *tokens_[id];
-  }
-
-  int32_t num_tokens() const { return static_cast<int32_t>(ids_.size()); }
-  int32_t num_ids() const { return static_cast<int32_t>(tokens_.size()); }
+  int32_t num_tokens() const { return num_tokens_; }
+  int32_t num_ids() const { return static_cast<int32_t>(spans_.size()); }
   size_t max_token_bytes() const { return max_token_bytes_; }
 
  private:
-  struct Hash : std::hash<std::string_view> {
-    using is_transparent = void;
+  struct Span {
+    size_t begin = std::string::npos;  // npos for an id without a token
+    size_t size = 0;
+  };
+  struct Slot {
+    uint32_t hash = 0;
+    int32_t id = -1;
   };
 
-  std::unordered_map<std::string, int32_t, Hash, std::equal_to<>> ids_;
-  std::vector<const std::string*> tokens_;  // keys of ids_; null for an id without a token
+  // Where the token is in slots_, or the empty slot where it would go.
+  size_t slot_of(std::string_view token, uint32_t hash) const;
+
+  std::string spellings_;
+  std::vector<Span> spans_;     // into spellings_, by id
+  std::vector<Slot> slots_{2};  // open addressing: a power of two in size, at most half full
+  int32_t num_tokens_ = 0;
   size_t max_token_bytes_ = 0;
 };
 
