@@ -17,6 +17,10 @@ constexpr int64_t cpu_kv_bytes = int64_t{2} << 30;
 // Slots, and indices into a step's pages, are 32-bit.
 constexpr int64_t max_index = std::numeric_limits<int32_t>::max();
 
+int64_t usable_bytes(const DeviceInfo& device) {
+  return std::max<int64_t>(0, device.free_bytes - (device.is_gpu ? gpu_headroom_bytes : 0));
+}
+
 class Planner {
  public:
   Planner(const ModelSpec& spec, const Backend& backend, const MemoryOptions& options)
@@ -26,11 +30,8 @@ class Planner {
     base_.kv_dtype = backend.activation_dtype(options.dtype);
     base_.page_size = options.page_size;
     base_.weight_bytes = weights_bytes(spec, backend, options.dtype);
-    const int64_t free_bytes = base_.device.free_bytes;
-    base_.budget_bytes = static_cast<int64_t>(static_cast<double>(free_bytes) * options.memory_fraction);
-    if (base_.device.is_gpu) {
-      base_.budget_bytes = std::max<int64_t>(0, std::min(base_.budget_bytes, free_bytes - gpu_headroom_bytes));
-    }
+    const double share_bytes = static_cast<double>(base_.device.free_bytes) * options.memory_fraction;
+    base_.budget_bytes = std::min(static_cast<int64_t>(share_bytes), usable_bytes(base_.device));
   }
 
   MemoryPlan plan() const {
@@ -104,6 +105,7 @@ class Planner {
 
   const char* way_out(const MemoryPlan& plan) const {
     if (plan.weight_bytes > plan.budget_bytes) {
+      if (plan.total_bytes() <= usable_bytes(plan.device)) return "Raise --memory-fraction.";
       return plan.dtype == DType::fp32 ? "Use --dtype bf16, a smaller model or a device with more free memory."
                                        : "Use a smaller model or a device with more free memory.";
     }

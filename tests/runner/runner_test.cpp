@@ -104,7 +104,9 @@ TEST_F(MemoryPlanning, ModelThatIsTooBigIsReportedWithItsSizes) {
   EXPECT_FALSE(memory.fits());
   EXPECT_GT(memory.weight_bytes, memory.budget_bytes);
   EXPECT_PRED_FORMAT2(IsSubstring, format_bytes(memory.weight_bytes) + " of bf16 weights", memory.shortfall);
-  EXPECT_PRED_FORMAT2(IsSubstring, "a smaller model", memory.shortfall);
+  EXPECT_PRED_FORMAT2(IsSubstring, "Raise --memory-fraction", memory.shortfall);
+  gpu.free_bytes = memory.weight_bytes;
+  EXPECT_PRED_FORMAT2(IsSubstring, "a smaller model", plan().shortfall);
 }
 
 // A scheduler and a runner on a fake GPU, or on the same device posing as a CPU.
