@@ -82,7 +82,7 @@ void ThreadPool::take_tasks(int thread) {
     ++num_done;
     unclaimed = num_unclaimed_;
   }
-  if (num_done > 0 && (num_unfinished_ -= num_done) == 0) finished_.wake();
+  if (num_done > 0 && num_unfinished_.fetch_sub(num_done) == num_done) finished_.wake();
 }
 
 void ThreadPool::work(int thread) {
