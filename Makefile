@@ -1,7 +1,7 @@
 # A thin front on CMakePresets.json. Each target first installs whatever it needs and the machine lacks.
 #
 #   make             build build/tessera
-#   make run         answer PROMPT with MODEL
+#   make run         answer PROMPT with MODEL, passing RUN_FLAGS to `tessera run`
 #   make test        run the C++ and Python tests
 #   make lint        check formatting, clang-tidy, ruff and mypy
 #   make acceptance  run the slow checks: real models, sanitizers, a bare system
@@ -10,10 +10,16 @@
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue? Answer in two sentences.
+RUN_FLAGS ?= --temperature 0 --max-tokens 256
 CUDA ?= $(if $(wildcard /dev/nvidiactl),1,0)
 
 ifeq ($(filter 0 1,$(CUDA)),)
 $(error CUDA must be 0 or 1)
+endif
+
+# A build without CUDA would refuse to pass over a GPU that it can see.
+ifeq ($(CUDA),0)
+export CUDA_VISIBLE_DEVICES :=
 endif
 
 # Both reach the program through the environment, unexpanded, so that neither make nor the shell reads them as code.
@@ -35,7 +41,7 @@ build:
 	@cmake --build --preset release >&2
 
 run: build
-	@build/tessera run -- "$$MODEL" "$$PROMPT"
+	@build/tessera run $(RUN_FLAGS) -- "$$MODEL" "$$PROMPT"
 
 build-tests:
 	scripts/install build test

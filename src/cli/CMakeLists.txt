@@ -2,7 +2,7 @@ find_package(CLI11 REQUIRED)
 
 tessera_library(cli
   SOURCES batch.cpp batch_output.cpp bench.cpp chat.cpp console.cpp file.cpp info.cpp line_editor.cpp line_reader.cpp
-          loading.cpp run.cpp text_model.cpp tokenize.cpp
+          loading.cpp run.cpp tally.cpp text_model.cpp tokenize.cpp
   USES tessera_protocol tessera_engine static::edit static::tinfo static::bsd static::md)
 
 add_executable(tessera main.cpp)

@@ -112,10 +112,10 @@ int batch(const ModelArguments& model, const BatchArguments& arguments) {
 
   TextModel text_model(model);
   LineReader reader(input);
-  BatchTally tally;
+  Tally tally;
   if (arguments.resume) {
     tally = skip_answered(output, reader, text_model.prompter());
-    print_note(format_text("Resuming after response {}", tally.num_responses));
+    print_note(format_text("Resuming after response {}", tally.num_responses()));
   }
 
   const protocol::Responder& responder = text_model.load();
@@ -126,24 +126,20 @@ int batch(const ModelArguments& model, const BatchArguments& arguments) {
     std::string response;
     try {
       response = response_to(*job, model.name);
+      tally.add_success();
     } catch (const Error& error) {
       // A failed device is not the request's fault: its line stays unwritten, for --resume.
       text_model.engine().check_health();
       response = protocol::error_response(error.what(), job->line.text);
-      ++tally.num_errors;
+      tally.add_error(job->line.number, error.what());
     }
     output.write(response + '\n');
-    ++tally.num_responses;
     if (const auto now = std::chrono::steady_clock::now(); arguments.output && now - reported_at > report_interval) {
-      print_note(format_text("Responses written: {}", tally.num_responses));
+      print_note(format_text("Responses written: {}", tally.num_responses()));
       reported_at = now;
     }
   }
-
-  if (tally.num_errors == 0) return exit_success;
-  print_error(format_text("{} of {} requests failed; their lines in {} say why", tally.num_errors, tally.num_responses,
-                          output.name()));
-  return exit_bad_requests;
+  return tally.conclude();
 }
 
 }  // namespace tessera::cli

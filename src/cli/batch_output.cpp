@@ -82,10 +82,10 @@ void claim_output(const File& output, bool resume) {
   }
 }
 
-BatchTally skip_answered(const File& output, LineReader& requests, const protocol::Prompter& prompter) {
+Tally skip_answered(const File& output, LineReader& requests, const protocol::Prompter& prompter) {
   const File written(output.name(), O_RDONLY);
   LineReader responses(written, max_response_bytes);
-  BatchTally tally;
+  Tally tally;
   while (const std::optional<Line> line = responses.next_nonblank()) {
     if (!line->ended) {
       if (!could_start_response(line->text)) refuse(output, *line, "is not a response");
@@ -99,8 +99,11 @@ BatchTally skip_answered(const File& output, LineReader& requests, const protoco
     if (!answers(response, *request, prompter)) {
       refuse(output, *line, format_text("does not answer line {} of the requests", request->number));
     }
-    ++tally.num_responses;
-    if (response.contains("error")) ++tally.num_errors;
+    if (response.contains("error")) {
+      tally.add_error(request->number, "it failed in an earlier run");
+    } else {
+      tally.add_success();
+    }
   }
   return tally;
 }

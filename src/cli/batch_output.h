@@ -1,18 +1,12 @@
 // Guards a batch's output: against being overwritten, shared, or resumed with requests that it does not answer.
 #pragma once
 
-#include <cstdint>
-
 #include "cli/file.h"
 #include "cli/line_reader.h"
+#include "cli/tally.h"
 #include "protocol/prompter.h"
 
 namespace tessera::cli {
-
-struct BatchTally {
-  int64_t num_responses = 0;
-  int64_t num_errors = 0;
-};
 
 void check_distinct(const File& input, const File& output);
 
@@ -21,6 +15,6 @@ void claim_output(const File& output, bool resume);
 
 // Takes from `requests` those that the output already answers, and cuts off its unfinished last line. Throws an Error,
 // and changes nothing, if the output answers other requests.
-BatchTally skip_answered(const File& output, LineReader& requests, const protocol::Prompter& prompter);
+Tally skip_answered(const File& output, LineReader& requests, const protocol::Prompter& prompter);
 
 }  // namespace tessera::cli

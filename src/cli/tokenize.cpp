@@ -4,6 +4,7 @@
 #include "cli/console.h"
 #include "cli/line_reader.h"
 #include "cli/loading.h"
+#include "cli/tally.h"
 #include "protocol/prompter.h"
 #include "protocol/response.h"
 
@@ -17,21 +18,20 @@ int tokenize(const ModelArguments& model) {
   if (!prompter.tokenizer()) fail("{} has no tokenizer.json, which `tokenize` needs", model.name);
   if (input.is_terminal()) print_note(R"(Type one request a line, such as {"prompt": "Hello"}. Ctrl-D ends.)");
 
-  int64_t num_bad = 0;
+  Tally tally;
   LineReader reader(input);
   while (const std::optional<Line> line = reader.next_nonblank()) {
     std::string response;
     try {
       response = protocol::tokenize_response(line->request(), prompter);
+      tally.add_success();
     } catch (const Error& error) {
       response = protocol::error_response(error.what(), line->text);
-      ++num_bad;
+      tally.add_error(line->number, error.what());
     }
     output.write(response + '\n');
   }
-  if (num_bad == 0) return exit_success;
-  print_error(format_text("{} of the requests failed; their lines in the output say why", num_bad));
-  return exit_bad_requests;
+  return tally.conclude();
 }
 
 }  // namespace tessera::cli

@@ -88,7 +88,7 @@ def test_a_bad_request_gets_an_error_on_its_line_and_the_rest_run(cli, tiny):
         assert named in response["error"]["message"]
     assert responses[-2]["custom_id"] == "mine"
     assert responses[1::2] == outcomes(cli("batch", tiny, "-", stdin=good).stdout) * len(bad)
-    assert f"{len(bad)} of {2 * len(bad)}" in only_error(result)
+    assert re.search(f"{len(bad)} of {2 * len(bad)} requests failed.*line 1.*not valid JSON", only_error(result))
 
 
 def test_memory_does_not_grow_with_the_file(cli, tiny):

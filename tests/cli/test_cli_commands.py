@@ -96,9 +96,9 @@ def test_make_run_hands_over_the_prompt_as_text(request, tmp_path):
     (tmp_path / "build/tessera").chmod(0o755)
     prompt = 'It\'s "$5", $$, $(error expanded) `echo x` \\ # ;\nand more'
     line = ["make", "-f", request.config.rootpath / "Makefile", "--assume-old=build", "run"]
-    line += ["MODEL=my $folder", f"PROMPT={prompt}"]
+    line += ["RUN_FLAGS=--seed 1", "MODEL=my $folder", f"PROMPT={prompt}"]
     output = subprocess.check_output(line, cwd=tmp_path, env={"PATH": os.environ["PATH"]}, text=True)
-    assert output == f"run|--|my $folder|{prompt}|"
+    assert output == f"run|--seed|1|--|my $folder|{prompt}|"
 
 
 def test_tokenize_needs_only_the_tokenizer_and_goes_on_after_a_bad_line(cli, editable):
