@@ -13,6 +13,9 @@ import pytest
 import torch
 import transformers
 
+# PyTorch's threads spin while they wait for each other, which takes minutes on a busy machine.
+torch.set_num_threads(1)
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SIZES = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "max_position_embeddings": 512}
 # With so short an original context, the tokens below meet all three bands of frequencies.

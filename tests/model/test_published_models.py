@@ -7,6 +7,9 @@ import pytest
 import torch
 import transformers
 
+# PyTorch's threads spin while they wait for each other, which takes minutes on a busy machine.
+torch.set_num_threads(1)
+
 NEW_TOKENS = 64
 PROMPTS = [
     "The",
