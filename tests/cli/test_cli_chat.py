@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import select
+import signal
 import termios
 import time
 
@@ -93,6 +94,15 @@ def test_ctrl_c_discards_a_half_typed_line(cli, tiny):
         terminal.press(CTRL_C)
         terminal.wait_for_prompt()
         assert terminal.ask(b"hi") == expected(cli, tiny, user("hi"))
+
+
+@pytest.mark.parametrize("event", [signal.SIGWINCH, signal.SIGCONT])
+def test_resizing_or_resuming_keeps_a_half_typed_line(cli, tiny, event):
+    with Terminal(cli, tiny, "--max-tokens", 16) as terminal:
+        terminal.press(b"hel")
+        terminal.read_until(terminal.keyboard, rb"hel")
+        terminal.process.send_signal(event)
+        assert terminal.ask(b"lo") == expected(cli, tiny, user("hello"))
 
 
 def test_ctrl_c_stops_the_answer_and_not_the_program(cli, editable):
