@@ -57,6 +57,7 @@ std::optional<std::string> LineEditor::read() {
     line.resize(line.find_last_not_of("\r\n") + 1);
     HistEvent event;
     history(history_.get(), &event, H_ENTER, line.c_str());
+    ctrl_c_pressed = false;
     return line;
   }
 }

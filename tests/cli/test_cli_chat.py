@@ -7,6 +7,7 @@ import select
 import signal
 import termios
 import time
+from pathlib import Path
 
 import pytest
 from cli_support import edit_config, from_windows, json_lines, user
@@ -57,6 +58,13 @@ class Terminal:
     def press(self, keys):
         os.write(self.keyboard, keys)
 
+    def type(self, text):
+        """Returns once the editor has shown the text and is asleep, waiting for more."""
+        self.press(text)
+        self.read_until(self.keyboard, text)
+        while ") S " not in Path(f"/proc/{self.process.pid}/stat").read_text():
+            time.sleep(0.001)
+
     def answer(self, pattern=rb"\n$"):
         return self.read_until(self.process.stdout.fileno(), pattern)
 
@@ -89,8 +97,7 @@ def test_lines_can_be_edited_and_recalled_and_ctrl_d_ends(cli, tiny):
 
 def test_ctrl_c_discards_a_half_typed_line(cli, tiny):
     with Terminal(cli, tiny, "--max-tokens", 16) as terminal:
-        terminal.press(b"never mind")
-        terminal.read_until(terminal.keyboard, rb"never mind")
+        terminal.type(b"never mind")
         terminal.press(CTRL_C)
         terminal.wait_for_prompt()
         assert terminal.ask(b"hi") == expected(cli, tiny, user("hi"))
@@ -99,8 +106,7 @@ def test_ctrl_c_discards_a_half_typed_line(cli, tiny):
 @pytest.mark.parametrize("event", [signal.SIGWINCH, signal.SIGCONT])
 def test_resizing_or_resuming_keeps_a_half_typed_line(cli, tiny, event):
     with Terminal(cli, tiny, "--max-tokens", 16) as terminal:
-        terminal.press(b"hel")
-        terminal.read_until(terminal.keyboard, rb"hel")
+        terminal.type(b"hel")
         terminal.process.send_signal(event)
         assert terminal.ask(b"lo") == expected(cli, tiny, user("hello"))
 
@@ -109,11 +115,12 @@ def test_ctrl_c_stops_the_answer_and_not_the_program(cli, editable):
     edit_config(editable, max_position_embeddings=200_000)
     with Terminal(cli, editable) as terminal:
         for _ in range(2):
-            terminal.press(b"hi\r")
+            terminal.type(b"hi")
+            terminal.press(b"\r")
             terminal.answer(rb"[a-z]")
             terminal.press(CTRL_C)
             assert len(terminal.answer()) < 50_000
-            terminal.read_until(terminal.keyboard, rb"(?s)hi.*> $")
+            terminal.read_until(terminal.keyboard, rb"> $")
         assert terminal.process.poll() is None
 
 
