@@ -178,6 +178,7 @@ Value pick(const Value& sequence, Integer first, Integer count, Integer step, Bu
   if (const List* list = sequence.list()) {
     budget.spend_bytes(count * sizeof(Value));
     std::vector<Value> items;
+    items.reserve(count);
     for (Integer i = 0; i < count; ++i) items.push_back(list->items[first + i * step]);
     return {std::move(items), list->kind};
   }

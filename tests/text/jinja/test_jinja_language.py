@@ -67,10 +67,12 @@ numbers | reverse | list, numbers | select | reverse, d | items | list, missing 
 words | map('upper') | list, words | map('replace', 'a', 'x') | join
 people | map(attribute='pet.kind', default='-') | list
 numbers | select('odd') | list, numbers | reject('>', 1) | list, [0, 1, ''] | select | list, nothing | select | list
-people | selectattr('pet') | list, people | rejectattr('age', 'equalto', 30) | first, words | select('in', 'abc') | list
+people | selectattr('pet') | list, people | rejectattr('age', 'equalto', 30) | first
+words | select('in', 'abc') | list
 not ([] | select), [] | select is sequence, [] | select is iterable, (numbers | select)[0], 2 in numbers | select
 range(3) | list, range(5, 0, -2) | list, range(2, 1) | list, range(9)[2], range(4) | length, dict(a=1), dict(d, z=2)
-n is odd, n is even, n is divisibleby 7, n is in [7], n is not eq 7, n is ge(7), nothing is sameas none, 1 is sameas true
+n is odd, n is even, n is divisibleby 7, n is in [7], n is not eq 7, n is ge(7)
+nothing is sameas none, 1 is sameas true
 'ab' is lower, 'aB' is lower, 'AB1' is upper, '1' is upper, d is sameas d, [] is sameas []
 strftime_now('%Y-%m %B %% %z.') | length, strftime_now('%-m') | int > 0, strftime_now is defined, namespace(a=1)['a']
 """.strip().splitlines()
