@@ -62,8 +62,15 @@ bool boolean_of(const Json& value, std::string_view name) {
   return value.get<bool>();
 }
 
+// 8.0 counts, since data frames write integers so, up to where a double stops holding every integer.
+bool is_whole(const Json& value) {
+  if (!value.is_number_float()) return value.is_number();
+  const auto real = value.get<double>();
+  return real == std::trunc(real) && std::abs(real) < 0x1p53;
+}
+
 bool is_int32(const Json& value) {
-  return value.is_number_integer() && std::abs(value.get<double>()) <= std::numeric_limits<int32_t>::max();
+  return is_whole(value) && std::abs(value.get<double>()) <= std::numeric_limits<int32_t>::max();
 }
 
 int32_t int32_of(const Json& value, std::string_view name) {
@@ -80,7 +87,7 @@ float float_of(const Json& value, std::string_view name) {
 
 // Unsigned seeds keep their 64 bits too.
 int64_t seed_of(const Json& value) {
-  if (!value.is_number_integer()) refuse_type(&value, "seed", "an integer of at most 64 bits");
+  if (!is_whole(value)) refuse_type(&value, "seed", "an integer of at most 64 bits");
   return value.get<int64_t>();
 }
 

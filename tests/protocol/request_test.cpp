@@ -63,6 +63,13 @@ TEST(Request, DefaultsComeFromTheCheckpointThenFromOpenAi) {
   EXPECT_EQ(generation_request({}, {.temperature = 2}, {.do_sample = false}).temperature, 2);
 }
 
+TEST(Request, WholeFloatsAreIntegers) {
+  const Options options = parse(R"("prompt": "", "max_tokens": 8.0, "seed": -3.0, "stop_token_ids": [1e2])").options;
+  EXPECT_EQ(options.max_tokens, 8);
+  EXPECT_EQ(options.seed, -3);
+  EXPECT_THAT(options.stop_token_ids, ElementsAre(100));
+}
+
 TEST(Request, IgnoreEosLiftsEveryEndTokenButNoStopToken) {
   const Options options = parse(R"("prompt": "", "ignore_eos": true, "stop_token_ids": [7])").options;
   EXPECT_THAT(generation_request({}, options, {.end_tokens = {128001, 128009}}).stop_tokens, ElementsAre(7));
@@ -94,6 +101,7 @@ TEST(Request, BadFieldIsRefusedByName) {
       {R"("temperature": "1")", "temperature is a string"},
       {R"("top_p": 1.5)", "top_p is 1.5"},
       {R"("top_k": -2)", "top_k is -2"},
+      {R"("seed": 1e17)", "seed is 1e+17"},
       {R"("seed": 0.5)", "seed is 0.5"},
       {R"("stop": ["a", 1])", "stop[1] is 1"},
       {R"("stop": "")", "stop string has 0 bytes"},
