@@ -51,7 +51,7 @@ class Bench {
               .out = random_matrix(num_rows, weight.num_outputs / (weight.gated ? 2 : 1))};
 
     const cuda::GemmShape shape{num_rows, cuda::num_packed_rows(weight), weight.num_inputs};
-    const cuda::GemmPlan planned = cuda::plan_gemm(shape, queue_.num_sms());
+    const cuda::GemmPlan planned = cuda::plan_gemm(shape, queue_.chip());
     for (const cuda::GemmPlan plan : sweep ? contenders(shape) : std::vector{planned}) {
       cuda::check(cudaMemset(op.out.data, 0xff, num_rows * op.out.stride * 2), "poisoning the output");
       const double microseconds = time(std::max<size_t>(copies.size(), 8), [&](size_t call) {
@@ -137,10 +137,10 @@ class Bench {
     std::vector<cuda::GemmPlan> plans;
     for (int instance = 0; instance < static_cast<int>(cuda::gemm_instances.size()); ++instance) {
       const auto config = cuda::gemm_instances[instance];
-      if (config.rows >= 2 * std::max(shape.num_rows, 8) || config.rows < std::min(shape.num_rows / 4, 128)) continue;
+      if (config.rows >= 2 * std::max(shape.num_rows, 16) || config.rows < std::min(shape.num_rows / 4, 128)) continue;
       const int num_tiles = ceil_div(shape.num_rows, config.rows) * ceil_div(shape.num_columns, config.columns);
       for (int splits = 1; splits * config.multicast <= tile::detail::max_gemm_splits; ++splits) {
-        if (splits > 1 && (num_tiles * splits > 2 * queue_.num_sms() || splits * 128 > shape.depth)) break;
+        if (splits > 1 && (num_tiles * splits > queue_.num_sms() || splits * 128 > shape.depth)) break;
         plans.push_back({instance, splits});
       }
     }
@@ -200,14 +200,8 @@ class Bench {
     return true;
   }
 
-  static int count_sms() {
-    int count = 0;
-    cuda::check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, 0), "starting");
-    return count;
-  }
-
   std::unique_ptr<Backend> backend_ = make_cuda_backend(0);
-  cuda::Queue queue_{cudaStreamPerThread, count_sms()};
+  cuda::Queue queue_{cudaStreamPerThread, cuda::describe_chip(0)};
   std::vector<Buffer> buffers_;
 };
 

@@ -61,7 +61,7 @@ class CudaBackend final : public Backend {
       : index_(index),
         properties_(open_device(index)),
         stream_(make_stream()),
-        queue_(stream_.get(), properties_.multiProcessorCount) {
+        queue_(stream_.get(), describe_chip(index)) {
     std::ranges::generate(markers_, make_event);
   }
 
@@ -163,7 +163,7 @@ class CudaBackend final : public Backend {
 
   void linear(const Linear& op) override {
     const GemmShape shape{op.in.num_rows, num_packed_rows(op.weight), op.weight.num_inputs};
-    cuda::linear(queue(), op, plan_gemm(shape, queue_.num_sms()));
+    cuda::linear(queue(), op, plan_gemm(shape, queue_.chip()));
   }
 
  private:

@@ -9,19 +9,17 @@
 namespace tessera::cuda {
 
 inline constexpr auto gemm_instances = std::to_array<tile::detail::GemmConfig>({
-    {.rows = 8, .columns = 128, .stages = 6},
-    {.rows = 8, .columns = 64, .stages = 11},
-    {.rows = 16, .columns = 128, .stages = 6},
-    {.rows = 32, .columns = 128, .stages = 5},
-    {.rows = 64, .columns = 128, .stages = 4},
-    {.rows = 64, .columns = 128, .stages = 8},
-    {.rows = 64, .columns = 64, .stages = 6},
-    {.rows = 128, .columns = 128, .stages = 6},
-    {.rows = 128, .columns = 128, .stages = 6, .multicast = 2},
-    {.rows = 128, .columns = 64, .stages = 8, .multicast = 2},
-    {.rows = 192, .columns = 128, .stages = 4, .multicast = 2},
-    {.rows = 256, .columns = 128, .stages = 4},
-    {.rows = 256, .columns = 128, .stages = 4, .multicast = 2},
+    {.rows = 16, .columns = 64},
+    {.rows = 16, .columns = 128},
+    {.rows = 32, .columns = 64},
+    {.rows = 32, .columns = 128},
+    {.rows = 64, .columns = 64},
+    {.rows = 64, .columns = 128},
+    {.rows = 128, .columns = 64},
+    {.rows = 128, .columns = 128},
+    {.rows = 192, .columns = 128},
+    {.rows = 256, .columns = 128},
+    {.rows = 256, .columns = 128, .multicast = 2},
 });
 
 struct GemmPlan {
@@ -35,6 +33,13 @@ struct GemmShape {
   int32_t depth = 0;
 };
 
-GemmPlan plan_gemm(GemmShape shape, int num_sms);
+struct Chip {
+  double bytes_per_us = 0;                                            // the memory's rated bandwidth
+  std::array<int, tile::detail::max_gemm_splits + 1> max_clusters{};  // that run at once, by their number of blocks
+
+  int num_sms() const { return max_clusters[1]; }
+};
+
+GemmPlan plan_gemm(GemmShape shape, const Chip& chip);
 
 }  // namespace tessera::cuda

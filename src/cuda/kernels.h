@@ -10,6 +10,8 @@ namespace tessera::cuda {
 
 inline constexpr int max_norm_width = 16384;
 
+Chip describe_chip(int device_index);
+
 // `rows.data` is in device memory here.
 void pack_rows(Queue& queue, const Weight& weight, int32_t first_row, const HostRows& rows);
 void randomize(Queue& queue, const Weight& weight, uint64_t seed, float deviation);

@@ -1,7 +1,6 @@
 // Runs a Linear on one of the GEMM's instances. Each element type is compiled in a source of its own.
 #pragma once
 
-#include <cstdlib>
 #include <utility>
 
 #include "cuda/common.cuh"
@@ -10,11 +9,12 @@
 
 namespace tessera::cuda {
 
+using Epilogue = Chain<AddBias, ActivateOneOf<Silu, GeluTanh, GeluErf>>;
+static_assert(static_cast<int>(Activation::silu) == 1 && static_cast<int>(Activation::gelu_tanh) == 2 &&
+              static_cast<int>(Activation::gelu_erf) == 3);
+
 template <Half T>
 void linear_as(Queue& queue, const Linear& op, const GemmPlan& plan) {
-  static_assert(static_cast<int>(Activation::silu) == 1 && static_cast<int>(Activation::gelu_tanh) == 2 &&
-                static_cast<int>(Activation::gelu_erf) == 3);
-  using Epilogue = Chain<AddBias, ActivateOneOf<Silu, GeluTanh, GeluErf>>;
   constexpr auto instances = []<size_t... index>(std::index_sequence<index...>) {
     return std::array{&HopperGemm<gemm_instances[index], T, Epilogue>::run...};
   }(std::make_index_sequence<gemm_instances.size()>{});
@@ -32,16 +32,10 @@ void linear_as(Queue& queue, const Linear& op, const GemmPlan& plan) {
                                     .stride = op.out.stride,
                                     .gated = weight.gated}};
   const Epilogue epilogue{{op.bias, weight.num_outputs}, {static_cast<int>(op.activation)}};
-  const auto knob = [](const char* name) {
-    const char* v = std::getenv(name);
-    return v ? std::atoi(v) : 0;
-  };
   const GemmLaunch how{.num_splits = plan.num_splits,
                        .num_sms = queue.num_sms(),
                        .stream = queue.stream(),
-                       .overlap = queue.next_overlaps(),
-                       .prefetch_steps = knob("K_PREFETCH"),
-                       .late = knob("K_LATE")};
+                       .overlap = queue.next_overlaps()};
   check(instances[plan.instance](problem, epilogue, how), "multiplying matrices");
 }
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "cuda/gemm_plan.h"
 
 namespace tessera::cuda {
 
@@ -18,10 +19,11 @@ inline void check(cudaError_t status, const char* doing) {
 
 class Queue {
  public:
-  Queue(cudaStream_t stream, int num_sms) : stream_(stream), num_sms_(num_sms) {}
+  Queue(cudaStream_t stream, const Chip& chip) : stream_(stream), chip_(chip) {}
 
   cudaStream_t stream() const { return stream_; }
-  int num_sms() const { return num_sms_; }
+  const Chip& chip() const { return chip_; }
+  int num_sms() const { return chip_.num_sms(); }
 
   // The next kernel starts only when all earlier work is done. So it, and every kernel after it, may read what that
   // work wrote without first waiting for the kernel before.
@@ -32,7 +34,7 @@ class Queue {
 
  private:
   cudaStream_t stream_;
-  int num_sms_;
+  Chip chip_;
   bool fenced_ = true;
 };
 

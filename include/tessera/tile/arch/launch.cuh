@@ -14,8 +14,9 @@ struct Launch {
   bool overlap = false;  // may start while the kernel before still runs; see wait_for_previous_kernel()
 };
 
-template <class... Parameters, class... Arguments>
-cudaError_t launch(void (*kernel)(Parameters...), const Launch& how, const Arguments&... arguments) {
+// Calls `use` with the runtime's form of a launch.
+template <class Kernel, class Use>
+cudaError_t with_launch_config(Kernel kernel, const Launch& how, Use use) {
   if (how.shared_bytes > 0) {
     const cudaError_t status =
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, how.shared_bytes);
@@ -30,9 +31,21 @@ cudaError_t launch(void (*kernel)(Parameters...), const Launch& how, const Argum
   attributes[2].id = cudaLaunchAttributeClusterDimension;
   attributes[2].val.clusterDim = {how.cluster.x, how.cluster.y, how.cluster.z};
   const bool clustered = how.cluster.x * how.cluster.y * how.cluster.z > 1;
-  const cudaLaunchConfig_t config{how.grid,   dim3(how.threads), static_cast<size_t>(how.shared_bytes),
-                                  how.stream, attributes,        clustered ? 3u : 2u};
-  return cudaLaunchKernelEx(&config, kernel, arguments...);
+  return use(cudaLaunchConfig_t{how.grid, dim3(how.threads), static_cast<size_t>(how.shared_bytes), how.stream,
+                                attributes, clustered ? 3u : 2u});
+}
+
+template <class Kernel, class... Arguments>
+cudaError_t launch(Kernel kernel, const Launch& how, const Arguments&... arguments) {
+  return with_launch_config(
+      kernel, how, [&](const cudaLaunchConfig_t& config) { return cudaLaunchKernelEx(&config, kernel, arguments...); });
+}
+
+template <class Kernel>
+cudaError_t max_active_clusters(Kernel kernel, const Launch& how, int& count) {
+  return with_launch_config(kernel, how, [&](const cudaLaunchConfig_t& config) {
+    return cudaOccupancyMaxActiveClusters(&count, kernel, &config);
+  });
 }
 
 }  // namespace tessera::tile::detail

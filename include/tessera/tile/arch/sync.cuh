@@ -55,15 +55,15 @@ class Barrier {
                  : "memory");
   }
 
-  // Waits for the end of the phase with this parity. Debug builds trap after some seconds instead of hanging;
-  // printf or assert here would serialise every wgmma around it.
+  // Waits for the end of the phase with this parity. Debug builds fault on a null address after some seconds instead
+  // of hanging. printf or assert here would serialise every wgmma around it, and a trap makes ptxas ignore setmaxnreg.
   __device__ void wait(uint32_t parity) {
 #ifdef NDEBUG
     while (!try_wait(parity)) {
     }
 #else
     for (const long long start = clock64(); !try_wait(parity);) {
-      if (clock64() - start > 10'000'000'000) __trap();
+      if (clock64() - start > 10'000'000'000) asm volatile("st.global.u32 [%0], 0;" ::"l"(uint64_t{0}));
     }
 #endif
   }

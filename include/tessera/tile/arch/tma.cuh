@@ -74,12 +74,6 @@ __device__ inline void tma_multicast(void* to, const CUtensorMap& map, int3 at, 
       : "memory");
 }
 
-__device__ inline void tma_prefetch(const CUtensorMap& map, int3 at, Reuse reuse) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map),
-               "r"(at.x), "r"(at.y), "r"(at.z), "l"(static_cast<uint64_t>(reuse))
-               : "memory");
-}
-
 __device__ inline void tma_store(const CUtensorMap& map, int3 at, const void* from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map), "r"(at.x),
                "r"(at.y), "r"(at.z), "r"(shared_address(from))

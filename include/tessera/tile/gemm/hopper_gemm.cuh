@@ -24,8 +24,6 @@ struct GemmLaunch {
   int num_sms = 0;
   cudaStream_t stream = nullptr;
   bool overlap = false;
-  int prefetch_steps = 0;  // stages' worth of weights to bring into L2 while waiting for the kernel before
-  int late = 0;
 };
 
 template <GemmConfig config, Half T, class Epilogue>
@@ -41,37 +39,43 @@ class HopperGemm {
   };
 
   struct Unstaged {};
+  using Store = std::conditional_t<staged, StagedStore<T>, Unstaged>;
+
+  // A block takes its SM's whole memory. Two blocks of one kernel on an SM would each get half the bandwidth and end
+  // late, and the deep ring holds what is fetched while the kernel before ends.
+  static constexpr int num_stages = (max_shared_bytes - 1024 - num_consumers * sizeof(Store)) / sizeof(Stage);
 
   struct Shared {
     union {
-      Stage stages[config.stages];
+      Stage stages[num_stages];
       float4 partial_sums[num_groups][consumer_threads];
     };
-    std::conditional_t<staged, StagedStore<T>, Unstaged> stores[num_consumers];
-    Ring<config.stages> ring;
+    Store stores[num_consumers];
+    Ring<num_stages> ring;
   };
 
   static_assert(config.columns % mma_rows == 0, "a tile has 64 columns for each consumer warpgroup");
   static_assert(config.rows % (8 * config.multicast) == 0, "each block loads whole groups of eight input rows");
-  static_assert(sizeof(Shared) <= max_shared_bytes, "this tile needs fewer stages to fit shared memory");
+  static_assert(num_stages >= 2 && sizeof(Shared) <= max_shared_bytes, "this tile is too large for shared memory");
 
  public:
   // The widest tiles need the producer's registers, and those move only between whole warpgroups.
   static constexpr bool moves_registers = config.rows > 128;
   static constexpr int threads = consumer_threads + (moves_registers ? warpgroup_threads : warp_threads);
-  static constexpr int blocks_per_sm = sizeof(Shared) <= half_sm_shared_bytes ? 2 : 1;
 
   struct Parameters {
-    CUtensorMap in_map, weight_map, out_map;
+    CUtensorMap weight_map, in_map, out_map;
+    CUtensorMap edge_map;  // the input again, with a box as tall as the last tile: TMA is slow to fill in zeros
     GemmOutput out;
     TileOrder order;  // a column of it is `multicast` tiles wide
     int32_t num_steps;
-    int32_t prefetch_steps;
-    int late;
     Epilogue epilogue;
   };
 
   static cudaError_t run(const GemmProblem& problem, const Epilogue& epilogue, const GemmLaunch& how);
+
+  // How many clusters of `size` blocks the chip runs at once. Its SMs come in unequal groups, which no cluster spans.
+  static cudaError_t count_clusters(int size, int& count);
 
   // The grid is (workers * multicast, splits), in clusters of (multicast, splits).
   __device__ static void run_block(const Parameters& p) {
@@ -81,7 +85,7 @@ class HopperGemm {
 
     if (threadIdx.x == consumer_threads) {
       prefetch_map(p.weight_map);
-      prefetch_map(p.in_map);
+      prefetch_map(p.out.num_rows < config.rows ? p.edge_map : p.in_map);
       shared.ring.init(consumer_threads / warp_threads * config.multicast);
       publish_barriers();
     }
@@ -90,7 +94,7 @@ class HopperGemm {
       cluster_wait();
     }
     __syncthreads();
-    if (!p.late) allow_next_kernel();
+    allow_next_kernel();
 
     if (warp >= consumer_threads / warp_threads) {
       if constexpr (moves_registers) shrink_registers<40>();
@@ -118,42 +122,40 @@ class HopperGemm {
   __device__ static void produce(const Parameters& p, Shared& shared) {
     const Reuse reuse = p.order.num_rows == 1 ? Reuse::once : Reuse::normal;
     const auto [begin, end] = steps(p);
-    Cursor<config.stages> cursor;
+    Cursor<num_stages> cursor;
     Coord origin = origin_of(p, first_tile());
 
     const auto weight_box = [&](int step) { return int3{0, step * mma_rows, origin.column / mma_rows}; };
+    const auto num_rows = [&] { return min(config.rows, p.out.num_rows - origin.row); };
     const auto load_weight = [&](int step) {
-      const int stage = shared.ring.acquire(cursor, sizeof(Stage));
+      const int stage = shared.ring.acquire(cursor, (config.columns + num_rows()) * gemm_depth * sizeof(T));
       tma_load(shared.stages[stage].weight, p.weight_map, weight_box(step), shared.ring.full(stage), reuse);
       return stage;
     };
     const auto load_input = [&](int step, int stage) {
-      const int first_row = side() * (config.rows / config.multicast);
-      T* to = shared.stages[stage].in.box(first_row, 0);
-      const int3 at{step * gemm_depth, origin.row + first_row, 0};
-      if constexpr (config.multicast > 1) {
+      auto& in = shared.stages[stage].in;
+      Barrier& full = shared.ring.full(stage);
+      if (num_rows() < config.rows) {
+        tma_load(&in, p.edge_map, {step * gemm_depth, origin.row, 0}, full);
+      } else if constexpr (config.multicast > 1) {
+        const int skipped = side() * (config.rows / config.multicast);
         const uint16_t ranks = ((1 << config.multicast) - 1) << (blockIdx.y * config.multicast);
-        tma_multicast(to, p.in_map, at, shared.ring.full(stage), ranks);
+        tma_multicast(in.box(skipped, 0), p.in_map, {step * gemm_depth, origin.row + skipped, 0}, full, ranks);
       } else {
-        tma_load(to, p.in_map, at, shared.ring.full(stage));
+        tma_load(&in, p.in_map, {step * gemm_depth, origin.row, 0}, full);
       }
     };
 
     // Weights do not depend on the kernel before, so they keep the memory bus busy while it ends.
-    const int primed = min(begin + config.stages, end);
+    const int primed = min(begin + num_stages, end);
     for (int step = begin; step < primed; ++step) load_weight(step);
-    for (int step = primed; step < min(primed + p.prefetch_steps, end); ++step) {
-      tma_prefetch(p.weight_map, weight_box(step), reuse);
-    }
     wait_for_previous_kernel();
-    if (p.late == 2) allow_next_kernel();
     for (int step = begin; step < primed; ++step) load_input(step, step - begin);
 
     for (int tile = first_tile(), step = primed; tile < p.order.size(); tile += tile_stride(), step = begin) {
       origin = origin_of(p, tile);
       for (; step < end; ++step) load_input(step, load_weight(step));
     }
-    allow_next_kernel();
   }
 
   __device__ static void consume(const Parameters& p, Shared& shared, int consumer) {
@@ -165,9 +167,8 @@ class HopperGemm {
         shared.ring.release(stage);
       }
     };
-    Cursor<config.stages> cursor;
+    Cursor<num_stages> cursor;
     [[maybe_unused]] int store_turn = 0;
-    if (p.late == 3) allow_next_kernel();
 
     for (int tile = first_tile(); tile < p.order.size(); tile += tile_stride()) {
       Accumulator<config.rows> sums;
@@ -247,7 +248,7 @@ class HopperGemm {
 };
 
 template <class Gemm>
-__global__ void __launch_bounds__(Gemm::threads, Gemm::blocks_per_sm)
+__global__ void __launch_bounds__(Gemm::threads, 1)
     hopper_gemm(const __grid_constant__ typename Gemm::Parameters parameters) {
   Gemm::run_block(parameters);
 }
@@ -260,8 +261,6 @@ cudaError_t HopperGemm<config, T, Epilogue>::run(const GemmProblem& problem, con
                .order = {ceil_div(out.num_rows, config.rows),
                          ceil_div(problem.num_weight_rows, config.columns * config.multicast)},
                .num_steps = ceil_div(problem.depth, gemm_depth),
-               .prefetch_steps = how.prefetch_steps,
-               .late = how.late,
                .epilogue = epilogue};
   if (how.num_splits > p.num_steps || how.num_splits * config.multicast > max_gemm_splits) return cudaErrorInvalidValue;
 
@@ -273,6 +272,10 @@ cudaError_t HopperGemm<config, T, Epilogue>::run(const GemmProblem& problem, con
   if (status != cudaSuccess) return status;
   status = encode_tensor_map(p.in_map, matrix_shape(problem.in, out.num_rows, problem.depth, problem.in_stride,
                                                     config.rows / config.multicast, gemm_depth));
+  if (const int edge_rows = out.num_rows % config.rows; status == cudaSuccess && edge_rows > 0) {
+    status = encode_tensor_map(
+        p.edge_map, matrix_shape(problem.in, out.num_rows, problem.depth, problem.in_stride, edge_rows, gemm_depth));
+  }
   if (status == cudaSuccess && staged && !out.is_fp32) {
     status = encode_tensor_map(p.out_map, matrix_shape(out.data, out.num_rows, out.num_columns, out.stride,
                                                        StagedStore<T>::chunk_rows, out.gated ? 32 : 64));
@@ -289,6 +292,13 @@ cudaError_t HopperGemm<config, T, Epilogue>::run(const GemmProblem& problem, con
                  .stream = how.stream,
                  .overlap = how.overlap},
                 p);
+}
+
+template <GemmConfig config, Half T, class Epilogue>
+cudaError_t HopperGemm<config, T, Epilogue>::count_clusters(int size, int& count) {
+  return max_active_clusters(
+      hopper_gemm<HopperGemm>,
+      {.grid = dim3(1, size), .threads = threads, .shared_bytes = sizeof(Shared), .cluster = dim3(1, size)}, count);
 }
 
 }  // namespace tessera::tile::detail

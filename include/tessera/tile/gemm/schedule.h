@@ -10,7 +10,6 @@ namespace tessera::tile::detail {
 struct GemmConfig {
   int rows = 256;     // of an output tile: a wgmma width
   int columns = 128;  // of an output tile: 64 for each consumer warpgroup
-  int stages = 4;
   int multicast = 1;  // blocks, side by side in the output, that share one load of the input
 };
 
