@@ -1,0 +1,146 @@
+#!/usr/bin/env python3
+"""Runs Tessera and its baselines side by side, and prints Markdown tables of times and ratios.
+
+A ratio is the baseline's time over Tessera's: above 1, Tessera is faster. docs/performance.md gives the method.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+BENCH = Path(__file__).resolve().parent
+LLAMA_8B_LINEARS = {"qkv": (6144, 4096), "out": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
+
+Row = tuple[str, float, float]  # name, the baseline's time, Tessera's
+
+
+def output_of(*command: object) -> str:
+    result = subprocess.run([str(word) for word in command], capture_output=True, text=True)
+    if result.returncode != 0:
+        raise SystemExit(f"error: {command[0]} failed:\n{result.stderr[-2000:]}")
+    return result.stdout
+
+
+def json_lines(*command: object) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in output_of(*command).splitlines() if line.startswith("{")]
+
+
+def print_table(title: str, baseline: str, rows: Iterable[Row]) -> None:
+    print(f"\n| {title} | {baseline} | Tessera | Ratio |\n|---|--:|--:|--:|")
+    ratios = []
+    for name, theirs, ours in rows:
+        ratios.append(theirs / ours)
+        print(f"| {name} | {theirs:.4g} | {ours:.4g} | {ratios[-1]:.2f} |", flush=True)
+    print(f"| Geometric mean | | | {statistics.geometric_mean(ratios):.2f} |", flush=True)
+
+
+def tessera_bench(build: Path, shape: Path, batches: str, lengths: tuple[int, int], *flags: object) -> list[Any]:
+    sizes = ("--batch", batches, "--input-len", lengths[0], "--output-len", lengths[1])
+    return json_lines(build / "tessera", "bench", shape, "--random-weights", "--dtype=bf16", "--json", *sizes, *flags)
+
+
+def step_rows(build: Path, shape: Path) -> Iterable[Row]:
+    import torch
+    from library_step import Llama
+
+    library = Llama(json.loads((shape / "config.json").read_text()))
+
+    def library_ms(batch: int, new: int, context: int) -> float:
+        milliseconds = library.seconds(batch, new, context) * 1e3
+        torch.cuda.empty_cache()
+        return milliseconds
+
+    for batch, length in ((1, 128), (8, 128), (64, 128), (256, 128), (64, 2048)):
+        context = length + 64  # the mean over 128 new tokens
+        theirs = library_ms(batch, 1, context)
+        [ours] = tessera_bench(build, shape, str(batch), (length, 128), "--device=cuda")
+        yield f"Decode, batch {batch}, context {context:,}", theirs, ours["decode_step_ms"]
+    for batch, length in ((1, 128), (1, 2048), (64, 128)):
+        theirs = library_ms(batch, length, length)
+        runs = tessera_bench(build, shape, ",".join([str(batch)] * 5), (length, 1), "--device=cuda")
+        yield f"Prefill, {batch} × {length:,}", theirs, statistics.median(run["first_token_ms"] for run in runs)
+
+
+def gemm_rows(build: Path) -> Iterable[Row]:
+    from gpu_ceilings import gemm_seconds
+
+    shapes = ",".join(f"{outputs}x{inputs}" for outputs, inputs in LLAMA_8B_LINEARS.values())
+    for rows in (1, 16, 64, 256, 1024, 4096):
+        theirs = sum(gemm_seconds(rows, *shape) for shape in LLAMA_8B_LINEARS.values()) * 1e6
+        runs = json_lines(build / "kernel_bench", "gemm", rows, shapes)
+        if not all(run["correct"] for run in runs):
+            raise SystemExit(f"error: a GEMM of {rows} rows gave a wrong result")
+        yield f"M = {rows:,}", theirs, sum(run["us"] for run in runs)
+
+
+def attention_rows(build: Path) -> Iterable[Row]:
+    from gpu_ceilings import attention_seconds
+
+    shapes = [(64, 128, 128), (8, 2048, 2048), (2, 8192, 8192), (1, 32768, 32768), (64, 1, 2048), (1, 1, 32768)]
+    runs = json_lines(build / "kernel_bench", "attention", ",".join("x".join(map(str, shape)) for shape in shapes))
+    for (batch, queries, keys), run in zip(shapes, runs, strict=True):
+        name = f"{'Prefill' if queries > 1 else 'Decode'}, {batch} × {keys:,}"
+        yield name, attention_seconds(batch, queries, keys) * 1e6, run["us"]
+
+
+def cpu_rows(build: Path, shape: Path, llama_cpp: Path, threads: int) -> Iterable[Row]:
+    from random_gguf import write_random_gguf
+
+    with tempfile.TemporaryDirectory() as folder:
+        gguf = Path(folder) / "random.gguf"
+        write_random_gguf(json.loads((shape / "config.json").read_text()), gguf)
+        for batch, length, new in ((1, 16, 32), (16, 16, 16), (1, 512, 1)):
+            sizes = ("-c", 2048, "-npl", batch, "-npp", length, "-ntg", new, "-t", threads, "-tb", threads)
+            theirs, ours = [], []
+            for _ in range(3):
+                [run] = json_lines(llama_cpp / "llama-batched-bench", "-m", gguf, *sizes, "--output-format", "jsonl")
+                theirs.append(1e3 * (run["t_tg"] / new if new > 1 else run["t_pp"]))
+                [run] = tessera_bench(build, shape, str(batch), (length, new), "--device=cpu", "--threads", threads)
+                ours.append(run["decode_step_ms" if new > 1 else "first_token_ms"])
+            name = f"Decode, batch {batch}" if new > 1 else f"Prefill, {batch} × {length}"
+            yield name, statistics.median(theirs), statistics.median(ours)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, default=BENCH.parent / "build", help="holds tessera and kernel_bench")
+    parser.add_argument("--shape", type=Path, action="append", help="a folder with a Llama config.json; repeatable")
+    parser.add_argument("--only", choices=["steps", "kernels"], help="run one half of the GPU comparison")
+    parser.add_argument(
+        "--llama-cpp", type=Path, help="compare on the CPU, with the llama-batched-bench in this folder"
+    )
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="for the CPU comparison")
+    options = parser.parse_args()
+    large, small = BENCH / "shapes/llama-3.1-8b", BENCH / "shapes/llama-3.2-1b"
+
+    if options.llama_cpp:
+        for shape in options.shape or [small]:
+            rows = cpu_rows(options.build, shape, options.llama_cpp, options.threads)
+            print_table(f"{shape.name}, {options.threads} threads, ms", "llama.cpp F16", rows)
+        return
+
+    import torch
+
+    if not torch.cuda.is_available():
+        raise SystemExit("error: PyTorch finds no GPU. For the CPU comparison, pass --llama-cpp.")
+    from gpu_ceilings import read_bytes_per_second
+
+    print(
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {read_bytes_per_second() / 1e12:.2f} TB/s read"
+    )
+    if options.only != "kernels":
+        for shape in options.shape or [large, small]:
+            print_table(f"{shape.name}, ms", "Library step", step_rows(options.build, shape))
+    if options.only != "steps":
+        print_table("The 8B model's four GEMMs, µs", "cuBLAS", gemm_rows(options.build))
+        print_table("Attention, µs", "cuDNN or flash", attention_rows(options.build))
+
+
+if __name__ == "__main__":
+    main()

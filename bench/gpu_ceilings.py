@@ -1,0 +1,72 @@
+"""What this GPU and NVIDIA's libraries reach: read bandwidth, cuBLAS, and cuDNN or flash attention.
+
+Every figure is the median of CUDA-graph replays on random bf16 data, with weights and keys rotated out of L2.
+"""
+
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+ATTENTION_BACKENDS = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)
+
+
+def random_bf16(*shape: int) -> torch.Tensor:
+    return torch.randn(*shape, device="cuda", dtype=torch.bfloat16)
+
+
+def seconds_per_call(calls: Sequence[Callable[[], object]], replays: int = 9) -> float:
+    """Median time of one of `calls`, all captured back to back in one graph."""
+    for call in calls[:2]:
+        call()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    times: list[float] = []
+    for _ in range(replays + 2):
+        start, end = torch.cuda.Event(True), torch.cuda.Event(True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3 / len(calls))
+    return statistics.median(times[2:])
+
+
+@triton.jit
+def read_kernel(data: tl.tensor, sums: tl.tensor, BLOCK: tl.constexpr) -> None:
+    block = tl.program_id(0)
+    tl.store(sums + block, tl.sum(tl.load(data + block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK))))
+
+
+def read_bytes_per_second() -> float:
+    data = torch.randn(1 << 30, device="cuda")
+    sums = torch.empty(data.numel() // 8192, device="cuda")
+    call = partial(read_kernel[(sums.numel(),)], data, sums, BLOCK=8192, num_warps=8)
+    return data.nbytes / seconds_per_call([call] * 4)
+
+
+def gemm_seconds(rows: int, outputs: int, inputs: int) -> float:
+    """With as many calls, and as many copies of the weight, as kernel_bench uses."""
+    x = random_bf16(rows, inputs)
+    weights = [random_bf16(outputs, inputs) * 0.02 for _ in range(min(64, -(-200_000_000 // (outputs * inputs))))]
+    return seconds_per_call([partial(F.linear, x, weights[i % len(weights)]) for i in range(max(8, len(weights)))])
+
+
+def attention_seconds(batch: int, queries: int, keys: int) -> float:
+    """The faster library, on Llama 3.1 8B's heads: 32 query, 8 key and value, 128 wide. Causal for a prefill."""
+    shapes = ((batch, 32, queries, 128), (batch, 8, keys, 128), (batch, 8, keys, 128))
+    attend = partial(F.scaled_dot_product_attention, is_causal=queries > 1, enable_gqa=True)
+    calls = [partial(attend, *(random_bf16(*shape) for shape in shapes)) for _ in range(8)]
+    times = []
+    for backend in ATTENTION_BACKENDS:
+        with sdpa_kernel(backend):
+            times.append(seconds_per_call(calls))
+    return min(times)

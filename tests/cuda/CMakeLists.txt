@@ -1,0 +1,1 @@
+tessera_test(cuda SOURCES index_test.cpp USES tessera_cuda)

@@ -1,0 +1,102 @@
+// The Hopper back end's plans and index maths, which need no GPU. tests/ops checks its results.
+#include <gtest/gtest.h>
+
+#include <random>
+#include <set>
+#include <vector>
+
+#include "cuda/attention_work.h"
+#include "cuda/gemm_plan.h"
+#include "cuda/packed_weight.h"
+
+namespace tessera::cuda {
+namespace {
+
+constexpr Chip h100{3.35e6, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+
+TEST(PackedWeight, GivesEveryElementAPlaceOfItsOwn) {
+  for (const bool gated : {false, true}) {
+    const Weight weight{.num_outputs = 122, .num_inputs = 72, .gated = gated};
+    std::set<int64_t> offsets;
+    for (int row = 0; row < weight.num_outputs; ++row) {
+      for (int column = 0; column < weight.num_inputs; ++column) offsets.insert(packed_offset(weight, row, column));
+    }
+    EXPECT_EQ(offsets.size(), 122 * 72);
+    EXPECT_LT(*offsets.rbegin() * 2, packed_bytes(weight));
+  }
+}
+
+TEST(GemmPlan, IsAlwaysOneThatCanLaunch) {
+  const Chip small_clusters_only{1e6, {0, 16, 8}};
+  std::mt19937 random(1);
+  const auto size = [&](int bits) { return static_cast<int32_t>(1 + random() % (2 << random() % bits)); };
+  for (int trial = 0; trial < 5000; ++trial) {
+    const Chip& chip = trial % 2 == 0 ? h100 : small_clusters_only;
+    const GemmShape shape{size(14), size(17), 8 * size(11)};
+    const GemmPlan plan = plan_gemm(shape, chip);
+    ASSERT_LE(plan.num_splits, ceil_div(shape.depth, 64));
+    ASSERT_GT(chip.max_clusters.at(plan.num_splits * gemm_instances.at(plan.instance).multicast), 0);
+  }
+}
+
+TEST(GemmPlan, SpreadsADecodeOverTheChipAndGivesAPrefillTheLargestTile) {
+  const GemmPlan decode = plan_gemm({8, 4096, 14336}, h100), prefill = plan_gemm({8192, 4096, 14336}, h100);
+  const int num_blocks = 4096 / gemm_instances[decode.instance].columns * decode.num_splits;
+  EXPECT_TRUE(num_blocks >= 96 && num_blocks <= 132) << num_blocks;
+  EXPECT_EQ(gemm_instances[prefill.instance].rows, 256);
+  EXPECT_EQ(prefill.num_splits, 1);
+}
+
+// Counts, for each of the slice's queries, the keys that its items let it see.
+std::vector<int> keys_seen(const AttentionCutter& cutter, const Slice& slice) {
+  std::vector<int> seen(slice.num_tokens);
+  for (int index = 0; index < cutter.num_items(slice); ++index) {
+    const AttentionItem item = cutter.item(slice, index);
+    EXPECT_EQ(item.first_key % key_granule, 0);
+    EXPECT_LE(item.first_key, item.position) << "the softmax needs a visible key in the first block";
+    EXPECT_LE(item.num_tokens, cutter.prefill_tokens);
+    for (int token = 0; token < item.num_tokens; ++token) {
+      seen.at(item.first_token + token) += std::min(item.end_key, item.position + token + 1) - item.first_key;
+    }
+  }
+  return seen;
+}
+
+TEST(AttentionWork, ItemsCoverEveryQueryAndKeyOnceAndFitTheirLists) {
+  std::mt19937 random(2);
+  const auto below = [&](int limit) { return static_cast<int32_t>(random() % limit); };
+  for (int trial = 0; trial < 300; ++trial) {
+    std::vector<Slice> slices(1 + below(40));
+    int num_tokens = 0, num_granules = 0, num_prefills = 0, num_decodes = 0;
+    for (Slice& slice : slices) {
+      slice = {.num_tokens = below(3) == 0 ? 1 + below(300) : 1, .position = below(2 << below(17))};
+      num_tokens += slice.num_tokens;
+      if (slice.num_tokens == 1) num_granules += AttentionCutter::num_granules(slice);
+    }
+    const int num_kv = 1 + below(40), num_slices = static_cast<int>(slices.size());
+    Workspace measure;
+    const auto work = AttentionWork::carve(measure, {.heads = {num_kv * (1 + below(64)), num_kv, 64}}, 132);
+    const AttentionCutter cutter{work.prefill_tokens,
+                                 AttentionCutter::granules_per_item(num_granules, work.decode_shares)};
+    for (const Slice& slice : slices) {
+      (slice.num_tokens == 1 ? num_decodes : num_prefills) += cutter.num_items(slice);
+      const std::vector<int> seen = keys_seen(cutter, slice);
+      for (int token = 0; token < slice.num_tokens; ++token) ASSERT_EQ(seen[token], slice.position + token + 1);
+    }
+    ASSERT_LE(num_prefills, work.max_prefills(num_tokens, num_slices));
+    ASSERT_LE(num_decodes, work.max_decodes(num_slices));
+  }
+}
+
+TEST(AttentionWork, BlocksTakeEveryTaskOnce) {
+  for (int num_tasks = 0; num_tasks < 60; ++num_tasks) {
+    std::vector<int> taken(num_tasks);
+    for (int block = 0; block < 7; ++block) {
+      for (int round = 0; task_of(round, block, 7) < num_tasks; ++round) ++taken[task_of(round, block, 7)];
+    }
+    ASSERT_EQ(taken, std::vector<int>(num_tasks, 1));
+  }
+}
+
+}  // namespace
+}  // namespace tessera::cuda
