@@ -35,19 +35,19 @@ struct FlashAttention {
 
   using QueryTile = SharedTile<T, query_rows, head_size>;
   using KeyTile = SharedTile<T, block_keys, head_size>;
-  static constexpr int num_stages = (decode ? 80 : 192) * 1024 / sizeof(KeyTile);
+  static constexpr int num_stages = (decode ? 80 : 160) * 1024 / sizeof(KeyTile);
+  static constexpr int num_query_stages = decode ? 1 : 2;
 
   struct Shared {
-    QueryTile queries[num_consumers];
+    QueryTile queries[num_query_stages][num_consumers];
     KeyTile stages[num_stages];  // in the order of use: K0, then K1 and V0, K2 and V1, ..., then the last V
-    Ring<1> query_ring;
+    Ring<num_query_stages> query_ring;
     Ring<num_stages> ring;
     bool merges;
   };
   static_assert(sizeof(Shared) <= (decode ? half_sm_shared_bytes : max_shared_bytes));
 
   struct Task : AttentionItem {
-    int32_t index;  // item * KV heads + head
     int32_t head;
   };
 
@@ -56,23 +56,23 @@ struct FlashAttention {
     const AttentionList& list = decode ? p.work.decodes : p.work.prefills;
     const int num_kv = p.work.num_kv_heads, num_tasks = *list.size * num_kv;
     for (int round = 0, index = blockIdx.x; index < num_tasks; index = task_of(++round, blockIdx.x, gridDim.x)) {
-      visit(Task{list.items[index / num_kv], index, index % num_kv});
+      visit(Task{list.items[index / num_kv], index % num_kv});
     }
   }
 
   __device__ static void load_queries(const Parameters& p, Shared& shared) {
     prefetch_map(p.query_map);
-    Cursor<1> cursor;
+    Cursor<num_query_stages> cursor;
     // Block 0 waits even with nothing to do, so that the end of this kernel implies the end of the one before.
     if (blockIdx.x == 0) wait_for_previous_kernel();
     for_each_task(p, [&](const Task& task) {
       wait_for_previous_kernel();
-      shared.query_ring.acquire(cursor, num_consumers * p.tokens * p.group * head_size * sizeof(T));
+      const int stage = shared.query_ring.acquire(cursor, num_consumers * p.tokens * p.group * head_size * sizeof(T));
       for (int consumer = 0; consumer < num_consumers; ++consumer) {
         for (int panel = 0; panel < num_panels; ++panel) {
-          tma_load(shared.queries[consumer].box(0, panel), p.query_map,
+          tma_load(shared.queries[stage][consumer].box(0, panel), p.query_map,
                    {panel * 64, task.head * p.group, task.first_token + consumer * p.tokens},
-                   shared.query_ring.full(0));
+                   shared.query_ring.full(stage));
         }
       }
     });
@@ -138,7 +138,7 @@ struct FlashAttention {
     const Coord corner = accumulator_coord(threadIdx.x % warpgroup_threads, 0);
     const int token_of_row[2] = {corner.row / p.group, (corner.row + 8) / p.group};
     const int skipped = consumer * p.tokens;
-    Cursor<1> query_cursor;
+    Cursor<num_query_stages> query_cursor;
     Cursor<num_stages> cursor;
 
     // Two warpgroups take turns at the tensor cores, so that one's softmax runs under the other's products.
@@ -155,13 +155,17 @@ struct FlashAttention {
       Accumulator<head_size> output;
       RegisterTile<T, block_keys> weights;
       OnlineSoftmax softmax(p.scale);
+      // A warp with no real row still takes part in the products, but need not spend power on a softmax.
+      const bool idle = decode && warp_index() * 16 >= task.num_tokens * p.group;
 
+      const int queries = shared.query_ring.receive(query_cursor);
       const auto start_scores = [&](int stage) {
-        start_product_transposed(scores, shared.queries[consumer], shared.stages[stage], false);
+        start_product_transposed(scores, shared.queries[queries][consumer], shared.stages[stage], false);
       };
       const auto weigh_scores = [&](int first_key, int stage) {
         shared.ring.release(stage);
-        if (first_key + block_keys >= task.end_key) shared.query_ring.release(0);
+        if (first_key + block_keys >= task.end_key) shared.query_ring.release(queries);
+        if (idle) return;
         const int num_seen_by_all = task.position + skipped + 1 - first_key;
         if (num_seen_by_all < block_keys) {
 #pragma unroll
@@ -174,7 +178,6 @@ struct FlashAttention {
       };
 
       int key = task.first_key;
-      shared.query_ring.receive(query_cursor);
       int keys = shared.ring.receive(cursor);
       start_scores(keys);
       finish_product<0>(scores);
@@ -195,7 +198,7 @@ struct FlashAttention {
         weigh_scores(key, keys);
         finish_product<0>(output);
         shared.ring.release(values);
-        softmax.correct(output);
+        if (!idle) softmax.correct(output);
         weights.assign(scores);
       }
 
@@ -210,14 +213,9 @@ struct FlashAttention {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const int token = token_of_row[row];
-        if (token >= p.tokens || skipped + token >= task.num_tokens) continue;
         const int head = task.head * p.group + corner.row + 8 * row - token * p.group;
-        T* to = row_of<T>(p.out, task.first_token + skipped + token) + head * head_size + corner.column;
-#pragma unroll
-        for (int i = 0; i < output.count; i += 4) {
-          *reinterpret_cast<uint32_t*>(to + i / 4 * 8) =
-              pack<T>(output.values[i + 2 * row], output.values[i + 2 * row + 1]);
-        }
+        T* to = row_of<T>(p.out, task.first_token + skipped + token) + head * head_size;
+        store_row(output, row, to, token < p.tokens && skipped + token < task.num_tokens);
       }
     });
     if (consumer == 0) take_turn();
@@ -227,10 +225,15 @@ struct FlashAttention {
   __device__ static void merge_splits(const Parameters& p, Shared& shared, const Task& task,
                                       const Accumulator<head_size>& output, const OnlineSoftmax& softmax) {
     const Coord corner = accumulator_coord(threadIdx.x, 0);
+    const int num_rows = task.num_tokens * p.group;
+    const int first_partial = task.first_partial * p.work.num_kv_heads + task.head;
+    const auto partial_row = [&](int split, int row) {
+      return (first_partial + split * p.work.num_kv_heads) * query_rows + row;
+    };
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      if (corner.row + 8 * row >= p.group) continue;
-      const int64_t at = int64_t{task.index} * p.group + corner.row + 8 * row;
+      if (corner.row + 8 * row >= num_rows) continue;
+      const int at = partial_row(task.split, corner.row + 8 * row);
       if (corner.column == 0) p.work.partial_weights[at] = softmax.log2_denominator(row);
       float* to = p.work.partial_outputs + at * head_size + corner.column;
 #pragma unroll
@@ -239,25 +242,23 @@ struct FlashAttention {
       }
     }
 
-    const int first_task = task.index - task.split * p.work.num_kv_heads;
     sync_threads(1, warpgroup_threads);
     if (threadIdx.x == 0) {
       __threadfence();
-      auto* num_finished = reinterpret_cast<unsigned*>(p.work.num_finished + first_task);
+      auto* num_finished = reinterpret_cast<unsigned*>(p.work.num_finished + first_partial);
       shared.merges = atomicInc(num_finished, task.num_splits - 1) == task.num_splits - 1;  // wraps to zero
       __threadfence();
     }
     sync_threads(1, warpgroup_threads);
     if (!shared.merges) return;
 
-    const int64_t split_stride = p.work.num_kv_heads * p.group;
-    for (int piece = threadIdx.x; piece < p.group * head_size / 4; piece += warpgroup_threads) {
+    for (int piece = threadIdx.x; piece < num_rows * head_size / 4; piece += warpgroup_threads) {
       const int row = piece * 4 / head_size, column = piece * 4 % head_size;
       float4 total{};
       float top = -INFINITY, sum = 0;
 #pragma unroll 8
       for (int split = 0; split < task.num_splits; ++split) {
-        const int64_t at = int64_t{first_task} * p.group + row + split * split_stride;
+        const int at = partial_row(split, row);
         const float log2_weight = __ldcg(p.work.partial_weights + at);
         const float4 part = __ldcg(reinterpret_cast<const float4*>(p.work.partial_outputs + at * head_size + column));
         const float new_top = fmaxf(top, log2_weight);
@@ -268,7 +269,8 @@ struct FlashAttention {
         top = new_top;
       }
       const float scale = fast_reciprocal(sum);
-      T* to = row_of<T>(p.out, task.first_token) + (task.head * p.group + row) * head_size + column;
+      T* to = row_of<T>(p.out, task.first_token + row / p.group) + (task.head * p.group + row % p.group) * head_size +
+              column;
       *reinterpret_cast<uint2*>(to) = {pack<T>(total.x * scale, total.y * scale),
                                        pack<T>(total.z * scale, total.w * scale)};
     }
@@ -288,6 +290,13 @@ __global__ void __launch_bounds__(Kernel::threads, Kernel::blocks_per_sm)
     shared.query_ring.init(consumer_warps);
     shared.ring.init(consumer_warps);
     publish_barriers();
+  }
+  if constexpr (Kernel::num_consumers == 1) {
+    // Most of a decode's rows are never loaded, and products of zeros draw far less power than those of leftovers.
+    for (int i = threadIdx.x; i < sizeof(shared.queries) / sizeof(uint4); i += Kernel::threads) {
+      reinterpret_cast<uint4*>(shared.queries)[i] = {};
+    }
+    fence_async_proxy();
   }
   __syncthreads();
 
@@ -311,7 +320,7 @@ void enqueue_attention(Queue& queue, const Attention& op, const AttentionWork& w
                .pages = batch.pages,
                .page_size = batch.page_size,
                .group = group,
-               .tokens = decode ? 1 : query_rows / group,
+               .tokens = batch.single_tokens ? 1 : work.tile_tokens,
                .scale = op.scale * log2_e};
 
   const char* doing = "computing attention";
@@ -327,8 +336,8 @@ void enqueue_attention(Queue& queue, const Attention& op, const AttentionWork& w
   check(encode_tensor_map(p.granule_map, cache_shape(key_granule)), doing);
   check(encode_tensor_map(p.tail_map, cache_shape(tail_granule)), doing);
 
-  const int max_items =
-      decode ? work.max_decodes(batch.num_slices) : work.max_prefills(batch.num_tokens, batch.num_slices);
+  const int max_items = decode ? work.max_decodes(batch.num_tokens, batch.num_slices)
+                               : work.max_prefills(batch.num_tokens, batch.num_slices);
   const int num_blocks = std::min(max_items * op.heads.num_kv, queue.num_sms() * Kernel::blocks_per_sm);
   enqueue(queue, doing, attention_kernel<Kernel>,
           {.grid = dim3(num_blocks), .threads = Kernel::threads, .shared_bytes = sizeof(typename Kernel::Shared)}, p);

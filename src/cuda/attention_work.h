@@ -31,49 +31,70 @@ struct alignas(16) AttentionItem {
   int32_t end_key = 0;
   int32_t num_old_keys = 0;  // written by earlier steps
   int32_t num_keys = 0;      // of the sequence, after this step
-  int32_t split = 0;         // a decode's items are consecutive, and this is its index among them
+  int32_t split = 0;         // among the items that share these queries
   int32_t num_splits = 1;
+  int32_t first_partial = 0;  // where they leave their results, if there are several
 };
 
-// A slice of one token is a decode, whose keys may be split; any other is a prefill, whose queries are.
+// A prefill is cut by queries alone. A decode has too few queries to occupy the chip, so its keys are split too.
 struct AttentionCutter {
-  int32_t prefill_tokens = 0;   // in one item
-  int32_t decode_granules = 0;  // at most, in one item
+  int32_t tile_tokens = 0;     // of one warpgroup
+  int32_t split_granules = 1;  // at least, in one split
+
+  // One token, or a few on a long context: the end of a prompt that was found in the prefix cache, say.
+  TESSERA_HOST_DEVICE constexpr bool is_decode(const Slice& slice) const {
+    const bool few = slice.num_tokens <= 4 * tile_tokens && slice.num_tokens <= 2 * key_granule;
+    return slice.num_tokens == 1 || (few && slice.position >= 1024);
+  }
+
+  TESSERA_HOST_DEVICE constexpr int32_t item_tokens(const Slice& slice) const {
+    return is_decode(slice) ? tile_tokens : tile_tokens * prefill_warpgroups;
+  }
+
+  TESSERA_HOST_DEVICE constexpr int32_t num_tiles(const Slice& slice) const {
+    return ceil_div(slice.num_tokens, item_tokens(slice));
+  }
 
   TESSERA_HOST_DEVICE static constexpr int32_t num_granules(const Slice& slice) {
     return ceil_div(slice.position + slice.num_tokens, key_granule);
   }
 
-  // Decodes are split until `num_shares` blocks have equal work, but not so finely that merging costs more.
-  TESSERA_HOST_DEVICE static constexpr int32_t granules_per_item(int32_t total_granules, int32_t num_shares) {
-    const int32_t even = ceil_div(total_granules, num_shares);
-    return even < 4 ? 4 : even;
+  TESSERA_HOST_DEVICE constexpr int32_t decode_work(const Slice& slice) const {
+    return is_decode(slice) ? num_tiles(slice) * num_granules(slice) : 0;
+  }
+
+  // Makes at most `num_shares` splits in all. None is under four granules: merging would cost more than it saves, and
+  // a slice's own tokens must all lie in its last one.
+  TESSERA_HOST_DEVICE constexpr void share(int32_t total_decode_work, int32_t num_shares) {
+    const int32_t even = ceil_div(total_decode_work, num_shares);
+    split_granules = even < 4 ? 4 : even;
+  }
+
+  TESSERA_HOST_DEVICE constexpr int32_t num_splits(const Slice& slice) const {
+    return is_decode(slice) && num_granules(slice) > split_granules ? num_granules(slice) / split_granules : 1;
   }
 
   TESSERA_HOST_DEVICE constexpr int32_t num_items(const Slice& slice) const {
-    return slice.num_tokens == 1 ? ceil_div(num_granules(slice), decode_granules)
-                                 : ceil_div(slice.num_tokens, prefill_tokens);
+    return num_tiles(slice) * num_splits(slice);
   }
 
-  TESSERA_HOST_DEVICE constexpr AttentionItem item(const Slice& slice, int32_t index) const {
-    const int32_t count = num_items(slice), num_keys = slice.position + slice.num_tokens;
-    AttentionItem item{slice.first_token, slice.num_tokens, slice.position, slice.first_page, 0,
-                       num_keys,          slice.position,   num_keys};
-    if (slice.num_tokens == 1) {
-      const auto [begin, end] = tile::detail::even_part(num_granules(slice), index, count);
-      item.first_key = begin * key_granule;
-      if (index + 1 < count) item.end_key = end * key_granule;
-      item.split = index;
-      item.num_splits = count;
-    } else {
-      // Last queries first: they have the most keys, and short items should end the kernel.
-      const int32_t skipped = (count - 1 - index) * prefill_tokens;
-      item.first_token += skipped;
-      item.position += skipped;
-      item.num_tokens = index == 0 ? slice.num_tokens - skipped : prefill_tokens;
-      item.end_key = item.position + item.num_tokens;
-    }
-    return item;
+  // Last queries come first: they have the most keys, and short items should end the kernel.
+  TESSERA_HOST_DEVICE constexpr AttentionItem item(const Slice& slice, int32_t index, int32_t first_partial) const {
+    const int32_t splits = num_splits(slice), split = index % splits;
+    const int32_t skipped = (num_tiles(slice) - 1 - index / splits) * item_tokens(slice);
+    const int32_t num_tokens = index < splits ? slice.num_tokens - skipped : item_tokens(slice);
+    const auto [begin, end] = tile::detail::even_part(num_granules(slice), split, splits);
+    return {.first_token = slice.first_token + skipped,
+            .num_tokens = num_tokens,
+            .position = slice.position + skipped,
+            .first_page = slice.first_page,
+            .first_key = begin * key_granule,
+            .end_key = split + 1 < splits ? end * key_granule : slice.position + skipped + num_tokens,
+            .num_old_keys = slice.position,
+            .num_keys = slice.position + slice.num_tokens,
+            .split = split,
+            .num_splits = splits,
+            .first_partial = first_partial + index - split};
   }
 };
 
@@ -89,32 +110,37 @@ struct AttentionList {
 
 struct AttentionWork {
   int32_t num_kv_heads = 0;
-  int32_t prefill_tokens = 0;
+  int32_t tile_tokens = 0;
   int32_t decode_shares = 0;
   AttentionList prefills;
   AttentionList decodes;
-  // For split decodes, by item and KV head.
-  float* partial_outputs = nullptr;  // [query heads of the KV head][head size], normalised
-  float* partial_weights = nullptr;  // [query heads of the KV head]: log2 of the softmax's denominator
-  int32_t* num_finished = nullptr;   // at a decode's first item; zero between launches
+  // For split decodes, by partial and KV head.
+  float* partial_outputs = nullptr;  // [query_rows][head size], normalised
+  float* partial_weights = nullptr;  // [query_rows]: log2 of the softmax's denominator
+  int32_t* num_finished = nullptr;   // at the first partial; zero between launches
 
   constexpr int32_t max_prefills(int32_t num_tokens, int32_t num_slices) const {
-    return num_tokens / prefill_tokens + num_slices;
+    return num_tokens / (tile_tokens * prefill_warpgroups) + num_slices;
   }
-  constexpr int32_t max_decodes(int32_t num_slices) const { return num_slices + decode_shares; }
+  constexpr int32_t max_decodes(int32_t num_tokens, int32_t num_slices) const {
+    return num_tokens / tile_tokens + num_slices + decode_shares;
+  }
 
   static AttentionWork carve(Workspace& memory, const Workload& workload, int num_sms) {
     const Heads heads = workload.heads;
+    const StepLimits limits = workload.limits;
     AttentionWork work{.num_kv_heads = heads.num_kv,
-                       .prefill_tokens = query_rows / (heads.num_query / heads.num_kv) * prefill_warpgroups,
+                       .tile_tokens = query_rows / (heads.num_query / heads.num_kv),
                        .decode_shares = std::max(num_sms * decode_blocks_per_sm / heads.num_kv, 1)};
-    const int64_t num_prefills = work.max_prefills(workload.limits.max_tokens, workload.limits.max_slices);
-    const int64_t num_decodes = work.max_decodes(workload.limits.max_slices);
-    work.prefills = {memory.take<AttentionItem>(num_prefills), memory.take<int32_t>(1)};
-    work.decodes = {memory.take<AttentionItem>(num_decodes), memory.take<int32_t>(1)};
-    work.partial_outputs = memory.take<float>(num_decodes * heads.num_query * heads.size);
-    work.partial_weights = memory.take<float>(num_decodes * heads.num_query);
-    work.num_finished = memory.take<int32_t>(num_decodes * heads.num_kv);
+    const auto take_list = [&](int32_t capacity) {
+      return AttentionList{memory.take<AttentionItem>(capacity), memory.take<int32_t>(1)};
+    };
+    work.prefills = take_list(work.max_prefills(limits.max_tokens, limits.max_slices));
+    work.decodes = take_list(work.max_decodes(limits.max_tokens, limits.max_slices));
+    const int64_t num_partials = int64_t{work.decode_shares} * heads.num_kv;
+    work.partial_outputs = memory.take<float>(num_partials * query_rows * heads.size);
+    work.partial_weights = memory.take<float>(num_partials * query_rows);
+    work.num_finished = memory.take<int32_t>(num_partials);
     return work;
   }
 };

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <exception>
 #include <map>
 
 #include "base/format.h"
@@ -85,6 +85,7 @@ class CudaBackend final : public Backend {
     Workspace memory(scratch);
     work_ = AttentionWork::carve(memory, workload, queue_.num_sms());
     graphs_.clear();
+    landing_.reset();
   }
 
   Buffer allocate(int64_t bytes) override {
@@ -183,6 +184,10 @@ class CudaBackend final : public Backend {
       fail("the GPU runs hidden sizes that are multiples of 8 up to {}, but this model's is {}. Pass --device cpu.",
            max_norm_width, workload.width);
     }
+    if (workload.vocab_size > max_vocab_size) {
+      fail("the GPU runs vocabularies of up to {} tokens, but this model's has {}. Pass --device cpu.", max_vocab_size,
+           workload.vocab_size);
+    }
     if (workload.page_size % key_granule != 0) {
       fail("--page-size must be a multiple of {} on the GPU, but is {}.", key_granule, workload.page_size);
     }
@@ -205,19 +210,19 @@ class CudaBackend final : public Backend {
     const char* doing = "recording a graph";
     check(cudaStreamBeginCapture(queue().stream(), cudaStreamCaptureModeThreadLocal), doing);
     queue_.fence();
-    const auto end_capture = [&] {
-      cudaGraph_t graph = nullptr;
-      check(cudaStreamEndCapture(queue_.stream(), &graph), doing);
-      return Graph(graph);
-    };
+    std::exception_ptr failure;
     try {
       enqueue();
     } catch (...) {
-      end_capture();
-      throw;
+      failure = std::current_exception();
     }
+    cudaGraph_t recorded = nullptr;
+    const cudaError_t status = cudaStreamEndCapture(queue_.stream(), &recorded);
+    const Graph graph(recorded);
+    if (failure) std::rethrow_exception(failure);
+    check(status, doing);
     cudaGraphExec_t instance = nullptr;
-    check(cudaGraphInstantiate(&instance, end_capture().get()), doing);
+    check(cudaGraphInstantiate(&instance, graph.get()), doing);
     return GraphInstance(instance);
   }
 
@@ -228,7 +233,7 @@ class CudaBackend final : public Backend {
   std::array<Event, num_markers> markers_;
   std::map<GraphKey, GraphInstance> graphs_;
   AttentionWork work_;
-  Buffer landing_;
+  Buffer landing_;  // for weights on their way in
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 namespace tessera::cuda {
 
 inline constexpr int max_norm_width = 16384;
+inline constexpr int max_vocab_size = (1 << 20) - 1;
 
 Chip describe_chip(int device_index);
 

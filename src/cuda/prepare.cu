@@ -17,11 +17,12 @@ __device__ Slice slice_of(const Batch& batch, int token) {
   return batch.slices[low];
 }
 
-__global__ void __launch_bounds__(threads) prepare_kernel(Batch batch, AttentionWork work) {
-  __shared__ int num_prefills, num_decodes;
-  if (threadIdx.x == 0) num_prefills = num_decodes = 0;
+__global__ void __launch_bounds__(threads, 1) prepare_kernel(Batch batch, AttentionWork work) {
+  __shared__ int num_prefills, num_decodes, num_partials;
+  if (threadIdx.x == 0) num_prefills = num_decodes = num_partials = 0;
 
-  int decode_granules = 0;
+  AttentionCutter cutter{work.tile_tokens};
+  int decode_work = 0;
   for (int index = threadIdx.x; index < batch.num_slices; index += threads) {
     Slice slice = batch.slices[index];
     if (slice.num_tokens > 0 && batch.tokens[slice.first_token] == pending_token) {
@@ -29,10 +30,9 @@ __global__ void __launch_bounds__(threads) prepare_kernel(Batch batch, Attention
       batch.tokens[slice.first_token] = row.token;
       batch.slices[index].position = slice.position = row.position;
     }
-    if (slice.num_tokens == 1) decode_granules += AttentionCutter::num_granules(slice);
+    decode_work += cutter.decode_work(slice);
   }
-  const AttentionCutter cutter{work.prefill_tokens, AttentionCutter::granules_per_item(
-                                                        reduce_block(decode_granules, Sum{}), work.decode_shares)};
+  cutter.share(reduce_block(decode_work, Sum{}), work.decode_shares);
 
   for (int token = threadIdx.x; token < batch.num_tokens; token += threads) {
     const Slice slice = slice_of(batch, token);
@@ -55,14 +55,15 @@ __global__ void __launch_bounds__(threads) prepare_kernel(Batch batch, Attention
   // The order of slices in a list may vary from run to run. No sum depends on it.
   for (int index = threadIdx.x; index < batch.num_slices; index += threads) {
     const Slice slice = batch.slices[index];
-    const bool decodes = slice.num_tokens == 1;
+    const bool decodes = cutter.is_decode(slice);
     const int count = cutter.num_items(slice);
     AttentionItem* items = decodes ? work.decodes.items + atomicAdd(&num_decodes, count)
                                    : work.prefills.items + atomicAdd(&num_prefills, count);
-    for (int i = 0; i < count; ++i) items[i] = cutter.item(slice, i);
+    const int first_partial = cutter.num_splits(slice) > 1 ? atomicAdd(&num_partials, count) : 0;
+    for (int i = 0; i < count; ++i) items[i] = cutter.item(slice, i, first_partial);
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < num_decodes * work.num_kv_heads; i += threads) work.num_finished[i] = 0;
+  for (int i = threadIdx.x; i < num_partials * work.num_kv_heads; i += threads) work.num_finished[i] = 0;
   if (threadIdx.x == 0) *work.prefills.size = num_prefills, *work.decodes.size = num_decodes;
 }
 

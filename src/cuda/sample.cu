@@ -179,9 +179,7 @@ __global__ void __launch_bounds__(threads, 1) sample_kernel(Sample op) {
 }  // namespace
 
 void sample(Queue& queue, const Sample& op) {
-  if (op.logits.num_columns >= threads * threads) {
-    throw Error("the GPU samples from vocabularies of under 1,048,576 tokens. Use --device cpu for this model.");
-  }
+  static_assert(max_vocab_size < threads * threads);
   if (op.batch.num_samples == 0) return;
   enqueue(queue, "sampling", sample_kernel, {.grid = dim3(op.batch.num_samples), .threads = threads}, op);
 }

@@ -38,6 +38,7 @@ struct Workload {
   int32_t width = 0;  // of the residual
   int32_t page_size = 0;
   StepLimits limits;
+  int32_t vocab_size = 0;
 };
 
 // Everything that the launches of a forward pass depend on.

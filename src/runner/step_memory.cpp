@@ -48,7 +48,8 @@ Workload workload_of(const ModelSpec& spec, const MemoryPlan& memory) {
           .heads = spec.heads,
           .width = spec.width,
           .page_size = memory.page_size,
-          .limits = memory.limits};
+          .limits = memory.limits,
+          .vocab_size = spec.vocab_size};
 }
 
 StepMemory carve_step_memory(Workspace& workspace, const ModelSpec& spec, const Backend& backend,

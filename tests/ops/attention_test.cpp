@@ -364,6 +364,12 @@ TEST_P(Ops, AttentionReadsALongContext) {
   check_attention(device(), {{2, 1, 64}, {{4100, 140}}});
 }
 
+TEST_P(Ops, AttentionTakesAFewTokensAfterALongContext) {
+  check_attention(device(), {{8, 1, 64}, {{1279, 2}, {1100, 19}, {70, 5}, {1030, 1}, {1024, 33}}});
+  check_attention(device(), {{3, 1, 128}, {{1140, 43}}});
+  check_attention(device(), {{1, 1, 64}, {{1153, 128}}});
+}
+
 TEST_P(Ops, AttentionDecodesManyShortSequences) {
   Random random(1);
   std::vector<Lengths> sequences(300);

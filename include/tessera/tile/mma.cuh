@@ -85,4 +85,29 @@ __device__ inline void finish_product(Accumulator<width>& d) {
   pin(d.values);
 }
 
+// Rounds and stores the first or second of the two rows that this thread shares with three others, if `wanted`. The
+// four trade pairs first, so that each writes 16 bytes. Whole warps call it.
+template <Half T, int width>
+__device__ inline void store_row(const Accumulator<width>& from, int row, T* to, bool wanted) {
+  const int lane = threadIdx.x % 4;
+#pragma unroll
+  for (int column = 0; column < width; column += 32) {
+    uint32_t pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float* pair = from.values + column / 2 + 4 * i + 2 * row;
+      pairs[i] = pack<T>(pair[0], pair[1]);
+    }
+    const auto trade = [&](int distance, uint32_t& low, uint32_t& high) {
+      const bool is_upper = (lane & distance) != 0;
+      const uint32_t received = __shfl_xor_sync(0xffffffff, is_upper ? low : high, distance);
+      low = is_upper ? received : low;
+      high = is_upper ? high : received;
+    };
+    trade(1, pairs[0], pairs[1]), trade(1, pairs[2], pairs[3]);
+    trade(2, pairs[0], pairs[2]), trade(2, pairs[1], pairs[3]);
+    if (wanted) *reinterpret_cast<uint4*>(to + column + 8 * lane) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+}
+
 }  // namespace tessera::tile::detail
