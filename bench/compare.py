@@ -42,14 +42,25 @@ def print_table(title: str, baseline: str, rows: Iterable[Row]) -> None:
 
 def tessera_bench(build: Path, shape: Path, batches: str, lengths: tuple[int, int], *flags: object) -> list[Any]:
     sizes = ("--batch", batches, "--input-len", lengths[0], "--output-len", lengths[1])
-    return json_lines(build / "tessera", "bench", shape, "--random-weights", "--dtype=bf16", "--json", *sizes, *flags)
+    runs = json_lines(build / "tessera", "bench", shape, "--random-weights", "--dtype=bf16", "--json", *sizes, *flags)
+    if any(run["preemptions"] or (lengths[1] > 1 and run["decode_step_ms"] is None) for run in runs):
+        raise SystemExit(f"error: the KV cache cannot hold a batch of {batches} at once, so the times do not compare")
+    return runs
+
+
+def read_shape(shape: Path) -> dict[str, Any]:
+    config = json.loads((shape / "config.json").read_text())
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    if config["model_type"] != "llama" or config.get("head_dim", head_size) != head_size:
+        raise SystemExit(f"error: the baselines build only Llama shapes whose heads fill hidden_size, unlike {shape}")
+    return config
 
 
 def step_rows(build: Path, shape: Path) -> Iterable[Row]:
     import torch
     from library_step import Llama
 
-    library = Llama(json.loads((shape / "config.json").read_text()))
+    library = Llama(read_shape(shape))
 
     def library_ms(batch: int, new: int, context: int) -> float:
         milliseconds = library.seconds(batch, new, context) * 1e3
@@ -94,7 +105,7 @@ def cpu_rows(build: Path, shape: Path, llama_cpp: Path, threads: int) -> Iterabl
 
     with tempfile.TemporaryDirectory() as folder:
         gguf = Path(folder) / "random.gguf"
-        write_random_gguf(json.loads((shape / "config.json").read_text()), gguf)
+        write_random_gguf(read_shape(shape), gguf)
         for batch, length, new in ((1, 16, 32), (16, 16, 16), (1, 512, 1)):
             sizes = ("-c", 2048, "-npl", batch, "-npp", length, "-ntg", new, "-t", threads, "-tb", threads)
             theirs, ours = [], []

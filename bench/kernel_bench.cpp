@@ -54,7 +54,7 @@ class Bench {
     const cuda::GemmPlan planned = cuda::plan_gemm(shape, queue_.chip());
     for (const cuda::GemmPlan plan : sweep ? contenders(shape) : std::vector{planned}) {
       cuda::check(cudaMemset(op.out.data, 0xff, num_rows * op.out.stride * 2), "poisoning the output");
-      const double microseconds = time(std::max<size_t>(copies.size(), 8), [&](size_t call) {
+      const double microseconds = time(std::max<size_t>(copies.size(), 8), sweep, [&](size_t call) {
         op.weight = copies[call % copies.size()];
         cuda::linear(queue_, op, plan);
       });
@@ -103,7 +103,7 @@ class Bench {
     }
     cuda::check(cudaDeviceSynchronize(), "setting up");
     cuda::prepare(queue_, batch, work);
-    const double microseconds = time(layers.size(), [&](size_t call) {
+    const double microseconds = time(layers.size(), false, [&](size_t call) {
       op.cache = layers[call];
       cuda::attention(queue_, op, work);
     });
@@ -147,14 +147,17 @@ class Bench {
     return plans;
   }
 
-  // The median over replays of one graph of calls, for each call.
+  // The median over replays of one graph of calls, for each call. Chained calls overlap as they do in a model, which
+  // is what tuning should see; the libraries' calls do not, so neither do those that are compared with them.
   template <class Call>
-  double time(size_t num_calls, Call call) {
+  double time(size_t num_calls, bool chained, Call call) {
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t instance = nullptr;
     cuda::check(cudaStreamBeginCapture(queue_.stream(), cudaStreamCaptureModeThreadLocal), "recording");
-    queue_.fence();
-    for (size_t i = 0; i < num_calls; ++i) call(i);
+    for (size_t i = 0; i < num_calls; ++i) {
+      if (i == 0 || !chained) queue_.fence();
+      call(i);
+    }
     cuda::check(cudaStreamEndCapture(queue_.stream(), &graph), "recording");
     cuda::check(cudaGraphInstantiate(&instance, graph), "recording");
     cudaEvent_t start = nullptr, end = nullptr;
