@@ -155,8 +155,6 @@ struct FlashAttention {
       Accumulator<head_size> output;
       RegisterTile<T, block_keys> weights;
       OnlineSoftmax softmax(p.scale);
-      // A warp with no real row still takes part in the products, but need not spend power on a softmax.
-      const bool idle = decode && warp_index() * 16 >= task.num_tokens * p.group;
 
       const int queries = shared.query_ring.receive(query_cursor);
       const auto start_scores = [&](int stage) {
@@ -165,7 +163,6 @@ struct FlashAttention {
       const auto weigh_scores = [&](int first_key, int stage) {
         shared.ring.release(stage);
         if (first_key + block_keys >= task.end_key) shared.query_ring.release(queries);
-        if (idle) return;
         const int num_seen_by_all = task.position + skipped + 1 - first_key;
         if (num_seen_by_all < block_keys) {
 #pragma unroll
@@ -198,7 +195,7 @@ struct FlashAttention {
         weigh_scores(key, keys);
         finish_product<0>(output);
         shared.ring.release(values);
-        if (!idle) softmax.correct(output);
+        softmax.correct(output);
         weights.assign(scores);
       }
 
@@ -290,13 +287,6 @@ __global__ void __launch_bounds__(Kernel::threads, Kernel::blocks_per_sm)
     shared.query_ring.init(consumer_warps);
     shared.ring.init(consumer_warps);
     publish_barriers();
-  }
-  if constexpr (Kernel::num_consumers == 1) {
-    // Most of a decode's rows are never loaded, and products of zeros draw far less power than those of leftovers.
-    for (int i = threadIdx.x; i < sizeof(shared.queries) / sizeof(uint4); i += Kernel::threads) {
-      reinterpret_cast<uint4*>(shared.queries)[i] = {};
-    }
-    fence_async_proxy();
   }
   __syncthreads();
 

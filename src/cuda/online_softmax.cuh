@@ -60,7 +60,7 @@ class OnlineSoftmax {
   float scale_;
   float max_[2] = {-INFINITY, -INFINITY};
   float sum_[2] = {0, 0};
-  float correction_[2] = {1, 1};
+  float correction_[2];
 };
 
 }  // namespace tessera::cuda
