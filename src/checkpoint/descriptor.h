@@ -1,4 +1,4 @@
-// An open file descriptor.
+// An open file descriptor, and the errors of files.
 #pragma once
 
 #include <fcntl.h>
@@ -17,6 +17,13 @@ namespace tessera {
 [[noreturn]] inline void fail_on_file(std::string_view action, const std::filesystem::path& path) {
   const std::string reason = std::generic_category().message(errno);
   fail("cannot {} {}: {}", action, path.string(), reason);
+}
+
+inline void refuse_broken_link(const std::filesystem::path& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_symlink(path, ignored) || std::filesystem::exists(path, ignored)) return;
+  fail("{} is a link to {}, which is missing. Copy the model with `cp -rL`, or download it again.", path.string(),
+       std::filesystem::read_symlink(path).string());
 }
 
 class Descriptor {

@@ -1,6 +1,9 @@
 #include "checkpoint/hub.h"
 
+#include <vector>
+
 #include "base/format.h"
+#include "checkpoint/descriptor.h"
 #include "checkpoint/hub_cache.h"
 #include "checkpoint/hub_client.h"
 #include "checkpoint/hub_settings.h"
@@ -22,13 +25,25 @@ constexpr const char* tokenizer_companions[] = {
     "additional_chat_templates/tool_use.jinja",
 };
 
+// A snapshot that was copied or mounted without its blobs has such links, which would pass for files that it lacks.
+void refuse_broken_links(const fs::path& folder, const ModelParts& parts) {
+  std::vector<const char*> names;
+  if (parts.config) names = {"config.json", "generation_config.json"};
+  if (parts.tokenizer) {
+    names.push_back("tokenizer.json");
+    for (const char* name : tokenizer_companions) names.push_back(name);
+  }
+  for (const char* name : names) refuse_broken_link(folder / name);
+}
+
 // Brings files of one commit into the cache. Offline it can only see what is there.
 class Snapshot {
  public:
-  Snapshot(const HubSettings& settings, const ModelId& id, const Progress& progress)
+  Snapshot(const HubSettings& settings, const ModelId& id, const Progress& progress, const Waiting& waiting)
       : settings_(settings),
         id_(id),
         progress_(progress),
+        waiting_(waiting),
         cache_(settings.cache, id.repository),
         client_(settings, id.repository) {}
 
@@ -77,7 +92,7 @@ class Snapshot {
       return false;
     }
     file.commit = commit_;
-    cache_.add(file, [&](const fs::path& partial) { client_.download(file, partial, progress_); });
+    cache_.add(file, waiting_, [&](const fs::path& partial) { client_.download(file, partial, progress_); });
     return true;
   }
 
@@ -109,6 +124,7 @@ class Snapshot {
   const HubSettings& settings_;
   const ModelId& id_;
   const Progress& progress_;
+  const Waiting& waiting_;
   HubCache cache_;
   HubClient client_;
   std::string commit_;
@@ -117,16 +133,20 @@ class Snapshot {
 
 }  // namespace
 
-fs::path resolve_model(std::string_view model, const ModelParts& parts, const Progress& progress) {
+fs::path resolve_model(std::string_view model, const ModelParts& parts, const Progress& progress,
+                       const Waiting& waiting) {
   std::error_code ignored;
-  if (fs::is_directory(model, ignored)) return model;
+  if (fs::is_directory(model, ignored)) {
+    refuse_broken_links(model, parts);
+    return model;
+  }
   if (fs::exists(model, ignored)) {
     fail("{} is a file. Give the folder that holds config.json and the safetensors weights.", model);
   }
   const ModelId id = parse_model_id(model);
   const HubSettings settings = read_hub_settings();
   try {
-    return Snapshot(settings, id, progress).gather(parts);
+    return Snapshot(settings, id, progress, waiting).gather(parts);
   } catch (const fs::filesystem_error& error) {
     fail("cannot use the model cache at {}: {}. Set HF_HOME to a folder that you can write to.", error.path1().string(),
          error.code().message());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string_view>
 
 #include "checkpoint/progress.h"
@@ -15,9 +16,12 @@ struct ModelParts {
   bool weights = true;
 };
 
+// Called once before waiting for another program that is downloading `file`. May be empty.
+using Waiting = std::function<void(std::string_view file)>;
+
 // `model` is a folder, which is returned as it is, or a Hugging Face id, org/name[@revision], which gives a snapshot in
 // huggingface_hub's cache. Reads the same environment variables as huggingface_hub.
-std::filesystem::path resolve_model(std::string_view model, const ModelParts& parts = {},
-                                    const Progress& progress = {});
+std::filesystem::path resolve_model(std::string_view model, const ModelParts& parts = {}, const Progress& progress = {},
+                                    const Waiting& waiting = {});
 
 }  // namespace tessera

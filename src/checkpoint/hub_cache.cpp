@@ -54,17 +54,22 @@ void HubCache::note_missing(const std::string& commit, const std::string& name) 
   const std::ofstream empty_file(note);
 }
 
-void HubCache::add(const RemoteFile& file, const std::function<void(const fs::path&)>& download) const {
+void HubCache::add(const RemoteFile& file, const Waiting& waiting,
+                   const std::function<void(const fs::path&)>& download) const {
   const fs::path blob = folder_ / "blobs" / file.etag;
   const fs::path link = snapshot(file.commit) / file.name;
   for (const fs::path& folder : {locks_, blob.parent_path(), link.parent_path()}) fs::create_directories(folder);
 
   const fs::path lock_path = locks_ / (file.etag + ".lock");
   const Descriptor lock(lock_path, O_RDWR | O_CREAT);
-  if (flock(lock.number(), LOCK_EX) != 0) fail_on_file("lock", lock_path);
+  if (flock(lock.number(), LOCK_EX | LOCK_NB) != 0) {
+    if (errno == EWOULDBLOCK && waiting) waiting(file.name);
+    if (flock(lock.number(), LOCK_EX) != 0) fail_on_file("lock", lock_path);
+  }
 
   if (!fs::exists(blob) || fs::file_size(blob) != static_cast<uint64_t>(file.bytes)) {
-    const fs::path partial = blob.string() + ".incomplete";
+    // Never huggingface_hub's ETAG.incomplete: its parallel downloaders leave holes, which resuming would keep.
+    const fs::path partial = blob.string() + ".tessera.incomplete";
     download(partial);
     fs::rename(partial, blob);
   }

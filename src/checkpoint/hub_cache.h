@@ -1,6 +1,6 @@
 // One repository's part of huggingface_hub's cache, which both programs may use at once:
 //
-//   models--org--name/blobs/ETAG               a file's contents; ETAG.incomplete until they are whole
+//   models--org--name/blobs/ETAG               a file's contents; ETAG.tessera.incomplete until they are whole
 //                     snapshots/COMMIT/FILE    a relative link to a blob
 //                     .no_exist/COMMIT/FILE    says that the commit has no such file
 //                     refs/REVISION            holds a commit
@@ -12,6 +12,7 @@
 #include <optional>
 #include <string>
 
+#include "checkpoint/hub.h"
 #include "checkpoint/hub_client.h"
 
 namespace tessera {
@@ -31,7 +32,8 @@ class HubCache {
 
   // Puts the file in its commit's snapshot. Unless its contents are here already, `download` must complete them at the
   // path that it is given.
-  void add(const RemoteFile& file, const std::function<void(const std::filesystem::path&)>& download) const;
+  void add(const RemoteFile& file, const Waiting& waiting,
+           const std::function<void(const std::filesystem::path&)>& download) const;
 
  private:
   std::filesystem::path folder_;

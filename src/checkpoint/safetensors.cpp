@@ -39,6 +39,7 @@ struct Entry {
 }
 
 [[noreturn]] void fail_no_weights(const fs::path& folder) {
+  for (const char* name : {single_weights_file, shard_index_file}) refuse_broken_link(folder / name);
   std::error_code ignored;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
     const fs::path extension = entry.path().extension();
@@ -154,6 +155,7 @@ Safetensors::Safetensors(const fs::path& folder) {
   const fs::path index = folder / shard_index_file;
   if (!fs::exists(index)) fail_no_weights(folder);
   for (const std::string& name : read_shard_names(index)) {
+    refuse_broken_link(folder / name);
     std::error_code ignored;
     if (!fs::exists(folder / name, ignored)) {
       fail("{} names the shard {:?}, which is missing. Download it.", index.string(), name);

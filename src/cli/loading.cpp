@@ -8,8 +8,11 @@ namespace tessera::cli {
 
 std::filesystem::path fetch_model(std::string_view name, const ModelParts& parts) {
   ProgressBar bar;
-  return resolve_model(name, parts, [&bar](std::string_view file, int64_t done_bytes, int64_t total_bytes) {
+  const auto progress = [&bar](std::string_view file, int64_t done_bytes, int64_t total_bytes) {
     bar.update(format_text("Downloading {}", file), done_bytes, total_bytes);
+  };
+  return resolve_model(name, parts, progress, [](std::string_view file) {
+    print_note(format_text("Waiting for another program that is downloading {}", file));
   });
 }
 

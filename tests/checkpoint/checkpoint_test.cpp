@@ -153,6 +153,15 @@ TEST(GenerationConfig, SamplingDefaultsAreReadAndTheRestListed) {
   EXPECT_EQ(generation_config("{}").temperature, std::nullopt);
 }
 
+TEST(GenerationConfig, RarerSettingsOfTransformersAreListedToo) {
+  for (const char* key : {"top_h", "encoder_repetition_penalty", "encoder_no_repeat_ngram_size", "guidance_scale",
+                          "dola_layers", "token_healing", "watermarking_config", "num_return_sequences", "max_time",
+                          "exponential_decay_length_penalty", "force_words_ids"}) {
+    const std::string file = std::string("{\"") + key + "\": 2}";
+    EXPECT_THAT(generation_config(file.c_str()).unapplied, ElementsAre(std::string(key) + " = 2"));
+  }
+}
+
 TEST(GenerationConfig, WrongValuesAreRefusedByName) {
   const std::pair<const char*, const char*> cases[] = {
       {R"({"eos_token_id":"</s>"})", "eos_token_id"},

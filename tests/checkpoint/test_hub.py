@@ -1,7 +1,9 @@
 """Downloads from a mock hub, and the cache that Tessera shares with huggingface_hub."""
 
+import hashlib
 import json
 import random
+import select
 import subprocess
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from mock_hub import REPOSITORY, MockHub
 
 ALL = ("config", "tokenizer", "weights")
 WEIGHTS = random.Random(0).randbytes(300_000)
+WEIGHTS_ETAG = hashlib.sha256(WEIGHTS).hexdigest()
 FILES = {
     "config.json": b'{"model_type": "llama"}',
     "generation_config.json": b'{"eos_token_id": 2}',
@@ -176,10 +179,17 @@ def test_a_killed_download_never_looks_whole_and_resumes(client, hub):
     hub.may_finish.set()
     (partial,) = client.repository.glob("blobs/*.incomplete")
     size = partial.stat().st_size
-    assert not partial.with_suffix("").exists()
+    assert not (partial.parent / WEIGHTS_ETAG).exists()
     assert "is not in the cache" in client.error(f"{REPOSITORY}@{hub.commit}", HF_HUB_OFFLINE="1")
     assert contents(client.fetch()) == FILES
     assert weight_ranges(hub) == [None, f"bytes={size}-"]
+
+
+@pytest.mark.parametrize("size", [len(WEIGHTS) // 2, len(WEIGHTS)])
+def test_a_partial_file_of_huggingface_hub_may_have_holes_and_is_not_resumed(client, size):
+    (client.repository / "blobs").mkdir(parents=True)
+    (client.repository / f"blobs/{WEIGHTS_ETAG}.incomplete").write_bytes(bytes(1000) + WEIGHTS[1000:size])
+    assert contents(client.fetch()) == FILES
 
 
 @pytest.mark.parametrize("size_error", [-1, 1])
@@ -194,8 +204,8 @@ def test_two_programs_at_once_download_a_file_once(client, hub):
     first = client.start()
     wait_for_weights(first)
     second = client.start()
-    with pytest.raises(subprocess.TimeoutExpired):
-        second.wait(timeout=0.5)
+    assert select.select([second.stdout], [], [], 60)[0]
+    assert second.stdout.readline() == "waiting for model.safetensors\n"
     hub.may_finish.set()
     assert contents(client.finish(second)) == contents(client.finish(first)) == FILES
     assert weight_ranges(hub) == [None]
