@@ -40,13 +40,12 @@ void refuse_unsupported(const Settings& config) {
   if (!config.flag("is_causal").value_or(true)) config.refuse("is_causal", "but only causal attention is supported");
 }
 
-// Only a hint for choosing a type: each tensor carries its own.
-std::optional<DType> read_stored_dtype(const Settings& config) {
+// Only a hint for choosing a type: each tensor carries its own. The default loses nothing, whatever they are.
+DType read_stored_dtype(const Settings& config) {
   const std::optional<std::string> name = config.text(config.has("dtype") ? "dtype" : "torch_dtype");
   if (name == "bfloat16") return DType::bf16;
   if (name == "float16") return DType::fp16;
-  if (name == "float32") return DType::fp32;
-  return {};
+  return DType::fp32;
 }
 
 }  // namespace

@@ -6,7 +6,8 @@ import os
 import subprocess
 
 import pytest
-from cli_support import CONTEXT, TEMPLATE, VOCABULARY, from_windows, json_lines, user
+from cli_support import CONTEXT, TEMPLATE, VOCABULARY, edit_config, from_windows, json_lines, user
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 
@@ -129,6 +130,14 @@ def test_info_needs_only_the_config_and_follows_the_engine_flags(cli, tiny, tmp_
     assert facts.items() >= expected.items()
     assert facts["kv_bytes"] == 128 * 2 * 2 * 32 * (4 if facts["kv_dtype"] == "fp32" else 2)
     assert [line.split()[0] for line in cli("info", tmp_path).stdout.decode().splitlines()] == list(facts)
+
+
+def test_info_and_the_engine_agree_on_the_dtype_where_the_config_names_none(cli, editable):
+    weights = editable / "model.safetensors"
+    save_file({name: tensor.astype("float16") for name, tensor in load_file(weights).items()}, weights)
+    edit_config(editable, dtype=None)
+    assert cli.json("info", editable, "--json")[0]["dtype"] == "fp32"
+    assert " in fp32," in cli("run", editable, "hi", "--max-tokens", 1).stderr
 
 
 def test_bench_reports_each_combination_from_one_load(cli, tiny):
