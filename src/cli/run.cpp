@@ -57,6 +57,7 @@ int run(const ModelArguments& model, const AnswerArguments& answer, const RunArg
     request.prompt = token_ids_of(prompt, model.name);
   }
 
+  text_model.check_prompt(request);
   protocol::Answer stream = text_model.load().start(request);
   if (filled_context(print_answer(stream), answer.options)) print_note("The answer reached the end of the context.");
   return exit_success;

@@ -5,18 +5,28 @@
 #include "cli/console.h"
 #include "cli/file.h"
 #include "cli/loading.h"
+#include "model/spec.h"
 
 namespace tessera::cli {
 
 TextModel::TextModel(const ModelArguments& arguments)
     : arguments_(arguments),
       folder_(fetch_model(arguments.name, {.weights = false})),
+      max_context_(read_model_spec(folder_).max_context),
       prompter_(folder_, arguments.chat_template) {}
 
 void TextModel::require_chat_template(std::string_view user) const {
   if (prompter_.has_chat_template()) return;
   fail("{} needs a chat template, and {} has none. Choose an instruction-tuned model, or pass --chat-template FILE.",
        user, arguments_.name);
+}
+
+void TextModel::check_prompt(const protocol::Request& request) const {
+  const size_t num_tokens = prompter_.prepare(request, max_context_).token_ids.size();
+  if (num_tokens >= static_cast<size_t>(max_context_)) {
+    fail("the prompt has {} tokens, but the model's context holds {}, the answer included. Shorten the prompt.",
+         num_tokens, max_context_);
+  }
 }
 
 const protocol::Responder& TextModel::load() {

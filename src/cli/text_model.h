@@ -1,4 +1,4 @@
-// A model that answers requests. Its text side opens first, so that bad input is refused before the weights load.
+// A model that answers requests. All but its weights open first, so that bad input is refused before they download.
 #pragma once
 
 #include <filesystem>
@@ -20,6 +20,8 @@ class TextModel {
   const protocol::Prompter& prompter() const { return prompter_; }
   // Throws an Error that says what needed one.
   void require_chat_template(std::string_view user) const;
+  // Throws an Error for a prompt that cannot be rendered or tokenized, or that no engine flags would make fit.
+  void check_prompt(const protocol::Request& request) const;
 
   // Loads the weights, once. The model must outlive the answers.
   const protocol::Responder& load();
@@ -28,6 +30,7 @@ class TextModel {
  private:
   ModelArguments arguments_;
   std::filesystem::path folder_;
+  int32_t max_context_;  // the model's own. Read first, so that a folder that is no model is reported as such
   protocol::Prompter prompter_;
   std::unique_ptr<Engine> engine_;
   std::optional<protocol::Responder> responder_;

@@ -81,6 +81,15 @@ def test_a_missing_file_is_named(cli, editable, name):
     assert name in cli.error("run", editable, "hi")
 
 
+@pytest.mark.parametrize(
+    "name", ["config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja", "model.safetensors"]
+)
+def test_a_broken_link_does_not_pass_for_a_file_that_the_model_lacks(cli, editable, name):
+    (editable / name).unlink()
+    (editable / name).symlink_to("../blobs/gone")
+    assert f"{name} is a link to ../blobs/gone" in cli.error("run", editable, "hi")
+
+
 @pytest.mark.parametrize("model", ["nobody/nothing", "./no/such/folder", "not a name"])
 @pytest.mark.parametrize("command", ["run", "tokenize", "info"])
 def test_a_wrong_model_is_named(cli, command, model):
@@ -94,6 +103,22 @@ def test_control_characters_in_a_message_are_spelled_out(cli):
 def test_a_prompt_longer_than_the_context_is_refused(cli, tiny):
     assert str(CONTEXT) in cli.error("run", tiny, "--raw", "x" * CONTEXT)
     assert "--max-context" in cli.error("run", tiny, "--raw", "x" * 40, "--max-context", 32)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "named"),
+    [("x" * CONTEXT, "Shorten"), ("x" * 100_000, "Shorten"), (b"caf\xe9", "UTF-8")],
+    ids=["long", "huge", "latin-1"],
+)
+def test_a_bad_prompt_is_refused_without_the_weights(cli, editable, prompt, named):
+    (editable / "model.safetensors").unlink()
+    assert named in cli.error("run", editable, prompt)
+
+
+@pytest.mark.parametrize("arguments", [["run", "hi"], ["chat"], ["batch", "-"], ["info"], ["bench"]])
+def test_a_folder_that_is_no_model_is_reported_as_such(cli, tmp_path, arguments):
+    (tmp_path / "model.gguf").touch()
+    assert "has no config.json" in cli.error(arguments[0], tmp_path, *arguments[1:])
 
 
 def test_an_endless_prompt_is_refused(cli, tiny):
