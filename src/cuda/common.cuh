@@ -33,40 +33,66 @@ __device__ inline T* row_of(const Matrix& matrix, int64_t row) {
   return static_cast<T*>(matrix.data) + row * matrix.stride;
 }
 
-// Eight neighbouring elements, moved 16 bytes at a time.
-struct Eight {
-  float values[8];
+// Neighbouring elements that one thread moves together. A warp's accesses are whole sectors when each thread moves 16
+// bytes or fewer.
+template <int count>
+struct Packet {
+  static_assert(count == 4 || count == 8);
+  float values[count];
 
   __device__ float& operator[](int i) { return values[i]; }
   __device__ float operator[](int i) const { return values[i]; }
 
-  __device__ void operator+=(const Eight& other) {
+  __device__ void operator+=(const Packet& other) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] += other[i];
+    for (int i = 0; i < count; ++i) values[i] += other[i];
   }
+
+  __device__ static Packet load(const float* from) {
+    Packet x;
+#pragma unroll
+    for (int i = 0; i < count; i += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(from + i);
+      x[i] = four.x, x[i + 1] = four.y, x[i + 2] = four.z, x[i + 3] = four.w;
+    }
+    return x;
+  }
+
+  template <Half T>
+  __device__ static Packet load(const T* from) {
+    const Pairs bits = *reinterpret_cast<const Pairs*>(from);
+    Packet x;
+#pragma unroll
+    for (int i = 0; i < count; i += 2) {
+      const float2 two = unpack<T>(bits.pairs[i / 2]);
+      x[i] = two.x, x[i + 1] = two.y;
+    }
+    return x;
+  }
+
+  __device__ void store(float* to) const {
+#pragma unroll
+    for (int i = 0; i < count; i += 4) {
+      *reinterpret_cast<float4*>(to + i) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+    }
+  }
+
+  template <Half T>
+  __device__ void store(T* to) const {
+    Pairs bits;
+#pragma unroll
+    for (int i = 0; i < count; i += 2) bits.pairs[i / 2] = pack<T>(values[i], values[i + 1]);
+    *reinterpret_cast<Pairs*>(to) = bits;
+  }
+
+ private:
+  struct alignas(2 * count) Pairs {
+    uint32_t pairs[count / 2];
+  };
 };
 
-__device__ inline Eight load_eight(const float* from) {
-  const float4 a = reinterpret_cast<const float4*>(from)[0], b = reinterpret_cast<const float4*>(from)[1];
-  return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-}
-
-template <Half T>
-__device__ inline Eight load_eight(const T* from) {
-  const uint4 bits = *reinterpret_cast<const uint4*>(from);
-  const float2 a = unpack<T>(bits.x), b = unpack<T>(bits.y), c = unpack<T>(bits.z), d = unpack<T>(bits.w);
-  return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
-}
-
-__device__ inline void store_eight(float* to, const Eight& x) {
-  reinterpret_cast<float4*>(to)[0] = {x[0], x[1], x[2], x[3]};
-  reinterpret_cast<float4*>(to)[1] = {x[4], x[5], x[6], x[7]};
-}
-
-template <Half T>
-__device__ inline void store_eight(T* to, const Eight& x) {
-  *reinterpret_cast<uint4*>(to) = {pack<T>(x[0], x[1]), pack<T>(x[2], x[3]), pack<T>(x[4], x[5]), pack<T>(x[6], x[7])};
-}
+using Four = Packet<4>;
+using Eight = Packet<8>;
 
 struct Sum {
   template <class T>

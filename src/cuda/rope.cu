@@ -34,10 +34,10 @@ __global__ void __launch_bounds__(threads) rope_store_kernel(RopeStore op) {
   T* at = row_of<T>(op.qkv, token) + head * head_size + column;
   Eight a{}, b{}, cosine, sine;
   const bool rotates = slot >= 0 && !is_value && op.angles.data != nullptr;
-  if (slot >= 0) a = load_eight(at), b = load_eight(at + half);
+  if (slot >= 0) a = Eight::load(at), b = Eight::load(at + half);
   if (rotates) {
-    cosine = load_eight(row_of<float>(op.angles, token) + column);
-    sine = load_eight(row_of<float>(op.angles, token) + half + column);
+    cosine = Eight::load(row_of<float>(op.angles, token) + column);
+    sine = Eight::load(row_of<float>(op.angles, token) + half + column);
   }
 
   if (op.query_norm.gain != nullptr || op.key_norm.gain != nullptr) {
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(threads) rope_store_kernel(RopeStore op) {
     const float* gain = is_query ? op.query_norm.gain : op.key_norm.gain;
     if (!is_value && gain != nullptr) {
       const float scale = rsqrtf(squares / head_size + (is_query ? op.query_norm.epsilon : op.key_norm.epsilon));
-      const Eight gain_a = load_eight(gain + column), gain_b = load_eight(gain + half + column);
+      const Eight gain_a = Eight::load(gain + column), gain_b = Eight::load(gain + half + column);
 #pragma unroll
       for (int i = 0; i < 8; ++i) a[i] *= scale * gain_a[i], b[i] *= scale * gain_b[i];
     }
@@ -68,8 +68,8 @@ __global__ void __launch_bounds__(threads) rope_store_kernel(RopeStore op) {
     const int64_t row = kv_row(slot / page_size, kv_index, op.heads.num_kv, page_size) + slot % page_size;
     at = static_cast<T*>(op.cache.data) + row * head_size + column;
   }
-  store_eight(at, a);
-  store_eight(at + half, b);
+  a.store(at);
+  b.store(at + half);
 }
 
 }  // namespace

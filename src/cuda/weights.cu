@@ -22,7 +22,7 @@ __global__ void pack_kernel(Weight weight, int32_t first_row, Source source) {
     Eight x;
 #pragma unroll
     for (int i = 0; i < 8; ++i) x[i] = first + i < weight.num_inputs ? static_cast<float>(source(row, first + i)) : 0;
-    store_eight(static_cast<T*>(weight.data) + packed_offset(weight, first_row + row, first), x);
+    x.store(static_cast<T*>(weight.data) + packed_offset(weight, first_row + row, first));
   }
 }
 
@@ -42,12 +42,12 @@ __global__ void embed_kernel(Embed op) {
   wait_for_previous_kernel();
   const int32_t token = op.batch.tokens[blockIdx.x], position = op.batch.positions[blockIdx.x];
   const auto load = [](const Weight& table, int32_t row, int32_t column) {
-    return load_eight(static_cast<const T*>(table.data) + packed_offset(table, row, column));
+    return Eight::load(static_cast<const T*>(table.data) + packed_offset(table, row, column));
   };
   for (int32_t column = threadIdx.x * 8; column < op.table.num_inputs; column += blockDim.x * 8) {
     Eight x = load(op.table, token, column);
     if (op.position_table.data != nullptr) x += load(op.position_table, position, column);
-    store_eight(row_of<float>(op.residual, blockIdx.x) + column, x);
+    x.store(row_of<float>(op.residual, blockIdx.x) + column);
   }
 }
 

@@ -27,12 +27,16 @@ struct Accumulator {
   static constexpr int count = num_columns / 2;
   float values[count];
 
+  // Removes the first `width` columns and moves the rest up. Registers cannot be indexed, so this is how a loop that is
+  // not unrolled walks them.
   template <int width>
-  __device__ Accumulator<width> columns_from(int first) const {
-    Accumulator<width> part;
+  __device__ Accumulator<width> pop_columns() {
+    Accumulator<width> front;
 #pragma unroll
-    for (int i = 0; i < part.count; ++i) part.values[i] = values[first / 2 + i];
-    return part;
+    for (int i = 0; i < front.count; ++i) front.values[i] = values[i];
+#pragma unroll
+    for (int i = front.count; i < count; ++i) values[i - front.count] = values[i];
+    return front;
   }
 };
 

@@ -194,11 +194,13 @@ class HopperGemm {
       origin.column += consumer * mma_rows;
       if (gridDim.y > 1) return add_splits(p, shared, sums, origin);
 
-      // In chunks, since the epilogue needs registers of its own.
+      // In chunks, since the epilogue needs registers of its own; and in a loop, since fetching its code, which runs
+      // too seldom to stay in the cache, takes longer than running it.
       constexpr int chunk = staged ? StagedStore<T>::chunk_rows : config.rows;
-#pragma unroll
-      for (int first = 0; first < config.rows; first += chunk, origin.row += chunk) {
-        const auto result = apply_epilogue(sums.template columns_from<chunk>(first), origin, p.out.gated, p.epilogue);
+      const int end_row = min(origin.row + config.rows, p.out.num_rows);
+#pragma unroll 1
+      for (; origin.row < end_row; origin.row += chunk) {
+        const auto result = apply_epilogue(sums.template pop_columns<chunk>(), origin, p.out.gated, p.epilogue);
         if constexpr (staged) {
           if (!p.out.is_fp32) {
             shared.stores[consumer].store(result, origin, p.out_map, 1 + consumer, store_turn);
