@@ -17,15 +17,6 @@ namespace {
 // Below this, dividing by the temperature can overflow, and the draw is greedy in all but exact ties.
 constexpr float min_temperature = 1e-6f;
 
-// For a config.json that does not say.
-std::optional<DType> dtype_of_largest_tensor(const Safetensors& files) {
-  const StoredTensor* largest = nullptr;
-  for (const auto& [name, tensor] : files.tensors()) {
-    if (tensor.dtype && (largest == nullptr || tensor.bytes.size() > largest->bytes.size())) largest = &tensor;
-  }
-  return largest != nullptr ? largest->dtype : std::nullopt;
-}
-
 void check_token_ids(std::string_view field, const std::vector<int32_t>& ids, int32_t vocab_size) {
   for (size_t i = 0; i < ids.size(); ++i) {
     if (ids[i] < 0 || ids[i] >= vocab_size) {
@@ -80,7 +71,6 @@ Engine::Engine(const std::filesystem::path& model_folder, const EngineOptions& o
   std::optional<Checkpoint> checkpoint;
   if (!options.random_weights) checkpoint.emplace(open_checkpoint(model_folder));
   spec = checkpoint ? checkpoint->spec : read_model_spec(model_folder);
-  if (checkpoint && !spec.stored_dtype) spec.stored_dtype = dtype_of_largest_tensor(checkpoint->files);
 
   memory = plan_memory(spec, backend, memory_options(options, spec, backend.info()));
   if (!memory.fits()) throw Error(memory.shortfall);

@@ -76,7 +76,7 @@ std::unique_ptr<Backend> make_backend(const EngineOptions& options) {
 }
 
 MemoryOptions memory_options(const EngineOptions& options, const ModelSpec& spec, const DeviceInfo& device) {
-  DType automatic = spec.stored_dtype.value_or(DType::fp32);
+  DType automatic = spec.stored_dtype;
   if (device.is_gpu && automatic == DType::fp32) automatic = DType::bf16;
   const Defaults& defaults = device.is_gpu ? gpu_defaults : cpu_defaults;
   const int32_t max_batch = options.max_batch.value_or(defaults.max_batch);

@@ -17,7 +17,7 @@ struct TensorNames;
 struct ModelSpec {
   std::string family;                  // config.json's model_type
   const TensorNames* names = nullptr;  // static
-  std::optional<DType> stored_dtype;   // as config.json declares it
+  DType stored_dtype = DType::fp32;    // as config.json declares it
 
   int32_t vocab_size = 0;
   int32_t max_context = 0;
