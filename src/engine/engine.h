@@ -1,6 +1,7 @@
 // Generates tokens for many requests at once. A thread of its own plans and runs the steps.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -8,24 +9,44 @@
 #include <string>
 #include <vector>
 
+#include "base/token_constraint.h"
 #include "engine/event_queue.h"
 #include "engine/options.h"
 #include "runner/memory_plan.h"
 
 namespace tessera {
 
+inline constexpr int32_t max_choices = 128;
+
+struct TokenBias {
+  int32_t token = 0;
+  float bias = 0;  // -100 to 100
+};
+
 struct GenerationRequest {
   std::vector<int32_t> prompt;
-  std::optional<int32_t> max_tokens;  // to generate; the end of the context also finishes with `length`
+  std::optional<int32_t> max_tokens;  // for each choice, 0 or more; the end of the context also gives `length`
   float temperature = 1;              // 0 is greedy
   int32_t top_k = 0;                  // 0 or -1 is off
   float top_p = 1;
   std::optional<uint64_t> seed;      // unset: a fresh one
   std::vector<int32_t> stop_tokens;  // the caller includes the model's end tokens, unless they are to be ignored
   std::string cache_salt;            // only requests with equal salts share cached pages
+
+  int32_t num_choices = 1;            // they compute the prompt once, and each has its own random stream
+  std::vector<TokenBias> logit_bias;  // those of one token add up
+  float presence_penalty = 0;         // -2 to 2; both count only the choice's output tokens
+  float frequency_penalty = 0;
+  // Set to get log-probabilities of the raw logits, with this many top alternatives: 0 to max_top_logprobs.
+  std::optional<int32_t> logprobs;
+  std::optional<int32_t> prompt_logprobs;  // the same for the prompt, which then takes nothing from the prefix cache
+  std::shared_ptr<const TokenConstraint> constraint;  // optional; `submit` clones it for each choice
 };
 
-// As of the newest event delivered, or later.
+// Throws an Error that names the first option out of its range. It needs no model, so it looks at no token id.
+void check_ranges(const GenerationRequest& request);
+
+// As of the newest event delivered, or later. Each choice of a request counts as waiting or running.
 struct EngineStatistics {
   int32_t num_waiting = 0;
   int32_t num_running = 0;
@@ -35,6 +56,9 @@ struct EngineStatistics {
   int64_t num_cached_tokens = 0;  // prompt tokens found in the prefix cache
   int64_t num_generated_tokens = 0;
   int64_t num_preemptions = 0;
+  int64_t num_prompt_tokens = 0;  // of requests that have begun to run, cached or not
+  // Unset while no request is open. Otherwise when the last step finished or, if later, when the idle engine got work.
+  std::optional<std::chrono::steady_clock::time_point> last_progress;
 };
 
 // The plan that an Engine would follow, from config.json alone. One that does not fit is returned, and says why.
@@ -64,6 +88,8 @@ class Engine {
 
   // Tokens already on their way still arrive before the last event. Does nothing to a request that has finished.
   void cancel(RequestId request);
+  // The same for one choice. The others go on.
+  void cancel(RequestId request, int32_t choice);
 
   EngineStatistics statistics() const;
 

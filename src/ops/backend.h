@@ -93,7 +93,10 @@ class Backend {
   virtual void rope_angles(const RopeAngles& op) = 0;
   virtual void rope_store(const RopeStore& op) = 0;
   virtual void attention(const Attention& op) = 0;
+  virtual void add_to_logits(const AddToLogits& op) = 0;
+  virtual void mask_logits(const MaskLogits& op) = 0;
   virtual void sample(const Sample& op) = 0;
+  virtual void score(const Score& op) = 0;
 };
 
 }  // namespace tessera

@@ -32,6 +32,16 @@ struct SampleRow {
   uint32_t choice = 0;
 };
 
+// An amount to add to one logit.
+struct LogitDelta {
+  int32_t row = 0;  // of the logits
+  int32_t token = 0;
+  float amount = 0;
+};
+
+// In place of a number of top alternatives: no log-probabilities are wanted.
+inline constexpr int32_t unscored = -1;
+
 // What the device remembers of a sequence from step to step.
 struct RowState {
   int32_t token = 0;     // sampled last

@@ -25,6 +25,7 @@ class FakeGpu : public Backend {
   int64_t num_uploads = 0;
   int64_t last_upload_bytes = 0;
   int64_t num_replays = 0;
+  int64_t num_enqueued() const { return num_done_ + std::ssize(queue_); }  // operations and copies
 
   DeviceInfo info() const override { return {"a fake GPU", is_gpu, free_bytes}; }
   DType activation_dtype(DType weight_dtype) const override { return cpu_->activation_dtype(weight_dtype); }
@@ -89,7 +90,10 @@ class FakeGpu : public Backend {
   void rope_angles(const RopeAngles& op) override { later(&Backend::rope_angles, op); }
   void rope_store(const RopeStore& op) override { later(&Backend::rope_store, op); }
   void attention(const Attention& op) override { later(&Backend::attention, op); }
+  void add_to_logits(const AddToLogits& op) override { later(&Backend::add_to_logits, op); }
+  void mask_logits(const MaskLogits& op) override { later(&Backend::mask_logits, op); }
   void sample(const Sample& op) override { later(&Backend::sample, op); }
+  void score(const Score& op) override { later(&Backend::score, op); }
 
  private:
   using Work = std::deque<std::function<void()>>;

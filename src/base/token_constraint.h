@@ -1,0 +1,31 @@
+// Limits which token may come next in one answer. A grammar implements it, and the engine obeys it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+namespace tessera {
+
+// One thread at a time uses an instance, except that any may clone one that is not changing. An exception fails only
+// the answer that the instance serves.
+class TokenConstraint {
+ public:
+  virtual ~TokenConstraint() = default;
+
+  // An independent copy in the same state.
+  virtual std::unique_ptr<TokenConstraint> clone() const = 0;
+
+  // Writes every word: bit `id % 32` of word `id / 32` is set if the id may come next. The mask covers the model's
+  // vocabulary, which may be larger or smaller than the tokenizer's. End tokens are allowed only where the answer may
+  // end. Not called once finished.
+  virtual void fill_mask(std::span<uint32_t> mask) = 0;
+
+  // Moves past a token, end tokens included. Returns false if it was not allowed, which fails the answer.
+  virtual bool accept(int32_t token) = 0;
+
+  // Whether nothing may follow, not even an end token. The answer then finishes with `stop`.
+  virtual bool is_finished() const = 0;
+};
+
+}  // namespace tessera
