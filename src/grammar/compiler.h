@@ -1,0 +1,30 @@
+// Turns grammars into token constraints for one model, and remembers the recent ones.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "base/token_constraint.h"
+#include "grammar/grammar.h"
+#include "text/tokenizer.h"
+
+namespace tessera::grammar {
+
+// Any number of threads may use one at once. It builds nothing until the first grammar is asked for.
+class Compiler {
+ public:
+  // `end_tokens` are allowed exactly where the answer may end.
+  Compiler(Tokenizer tokenizer, std::vector<int32_t> end_tokens);
+  ~Compiler();
+
+  // A constraint at the start of a reply, which may outlive the compiler. This can take a second, so it is not for a
+  // thread that others wait on. A grammar that is wrong, too large or not enforceable is an Error that says why.
+  std::unique_ptr<TokenConstraint> compile(const Grammar& grammar) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace tessera::grammar

@@ -1,0 +1,62 @@
+// What a reply can be held to.
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace tessera::grammar {
+
+struct JsonObject {};
+
+struct JsonSchema {
+  std::string schema;  // JSON text
+};
+
+// Matches the whole reply.
+struct Regex {
+  std::string pattern;
+};
+
+struct Choice {
+  std::vector<std::string> options;
+};
+
+// Starts at the rule `root`.
+struct Ebnf {
+  std::string rules;
+};
+
+// Text around an object of arguments.
+struct ToolCall {
+  std::string name;  // for errors only
+  std::string before;
+  std::string schema;  // JSON text
+  std::string after;
+};
+
+// before, call, (separator, call)..., after. A special token spelled in any text but a schema stands for that token.
+struct ToolCalls {
+  enum class Arguments {
+    json,
+    xml,  // for each argument "<parameter=NAME>\nVALUE\n</parameter>\n", where VALUE is a bare string or else JSON
+  };
+
+  std::vector<ToolCall> tools;  // each call is one of these
+  Arguments arguments = Arguments::json;
+  std::string before;
+  std::string separator;
+  std::string after;
+  bool parallel = false;  // whether more than one call may follow
+};
+
+struct Grammar {
+  std::variant<JsonObject, JsonSchema, Regex, Choice, Ebnf, ToolCalls> answer;
+
+  // With an end marker, the reply is free text up to it, then a little white space, then the answer. With a start
+  // marker too, the reply either opens with that and goes on so, or is the answer alone. Either may be a special token.
+  std::string reasoning_start;
+  std::string reasoning_end;
+};
+
+}  // namespace tessera::grammar
