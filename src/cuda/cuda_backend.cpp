@@ -159,7 +159,10 @@ class CudaBackend final : public Backend {
   void rope_angles(const RopeAngles& op) override { cuda::rope_angles(queue(), op); }
   void rope_store(const RopeStore& op) override { cuda::rope_store(queue(), op); }
   void attention(const Attention& op) override { cuda::attention(queue(), op, work_); }
+  void add_to_logits(const AddToLogits& op) override { cuda::add_to_logits(queue(), op); }
+  void mask_logits(const MaskLogits& op) override { cuda::mask_logits(queue(), op); }
   void sample(const Sample& op) override { cuda::sample(queue(), op); }
+  void score(const Score& op) override { cuda::score(queue(), op); }
 
   void linear(const Linear& op) override {
     const GemmShape shape{op.in.num_rows, num_packed_rows(op.weight), op.weight.num_inputs};

@@ -23,6 +23,9 @@ void linear(Queue& queue, const Linear& op, const GemmPlan& plan);
 void rope_angles(Queue& queue, const RopeAngles& op);
 void rope_store(Queue& queue, const RopeStore& op);
 void attention(Queue& queue, const Attention& op, const AttentionWork& work);
+void add_to_logits(Queue& queue, const AddToLogits& op);
+void mask_logits(Queue& queue, const MaskLogits& op);
 void sample(Queue& queue, const Sample& op);
+void score(Queue& queue, const Score& op);
 
 }  // namespace tessera::cuda

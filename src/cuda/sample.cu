@@ -1,37 +1,13 @@
 // Chooses tokens, one block for each row of logits and with no sort. Top-k and top-p are each a radix search for a
 // cut-off. Probabilities are added as integers, so the result does not depend on the order of the additions.
 #include "base/random.h"
-#include "cuda/common.cuh"
+#include "cuda/logits.cuh"
 
 namespace tessera::cuda {
 namespace {
 
-constexpr int threads = 1024;
+constexpr int threads = logit_threads;
 using Mass = unsigned long long;
-
-// Orders floats as unsigned integers. Adding 0 makes the two zeros one.
-__device__ uint32_t ordered_bits(float x) {
-  const uint32_t bits = __float_as_uint(__fadd_rn(x, 0));
-  return bits >> 31 ? ~bits : bits | 0x80000000;
-}
-
-__device__ float from_ordered_bits(uint32_t bits) { return __uint_as_float(bits >> 31 ? bits & 0x7fffffff : ~bits); }
-
-struct Logits {
-  const float* values;
-  int size;
-
-  // Calls visit(id, logit) for this thread's share of the row.
-  template <class Visit>
-  __device__ void for_each(Visit visit) const {
-#pragma unroll 8
-    for (int id = threadIdx.x * 4; id + 4 <= size; id += threads * 4) {
-      const float4 x = *reinterpret_cast<const float4*>(values + id);
-      visit(id, x.x), visit(id + 1, x.y), visit(id + 2, x.z), visit(id + 3, x.w);
-    }
-    if (const int id = size / 4 * 4 + threadIdx.x; id < size) visit(id, values[id]);
-  }
-};
 
 // The sum of `value` over the threads before this one.
 __device__ Mass sum_before(Mass value) {
@@ -152,20 +128,11 @@ __global__ void __launch_bounds__(threads, 1) sample_kernel(Sample op) {
   const int position = slice.position + slice.num_tokens;
   const Logits logits{row_of<float>(op.logits, blockIdx.x), op.logits.num_columns};
 
-  float top = -INFINITY, bottom = INFINITY, poison = 0;
-  int token = 0;
-  logits.for_each([&](int id, float x) {
-    if (x > top) top = x, token = id;
-    bottom = fminf(bottom, x);
-    poison = fmaf(x, 0, poison);  // NaN from the first logit that is not finite
-  });
-  const bool finite = !__syncthreads_or(isnan(poison));
-  const Mass best = reduce_block(Mass{ordered_bits(top)} << 32 | ~static_cast<uint32_t>(token), Max{});
-  token = finite ? ~static_cast<uint32_t>(best) : 0;
-
+  const auto [finite, best, own_bottom] = survey(logits);
+  int token = finite ? id_of(best) : 0;
   if (finite && how.temperature > 0) {
-    bottom = from_ordered_bits(~reduce_block(~ordered_bits(bottom), Max{}));
-    Distribution distribution(logits, from_ordered_bits(best >> 32), bottom, how.temperature);
+    const float bottom = from_ordered_bits(~reduce_block(~ordered_bits(own_bottom), Max{}));
+    Distribution distribution(logits, logit_of(best), bottom, how.temperature);
     if (how.top_k > 0 && how.top_k < logits.size) distribution.keep_top_k(how.top_k);
     if (how.top_p < 1) distribution.keep_top_p(how.top_p);
     token = distribution.draw(random_unit(how.seed, how.choice, position));
