@@ -20,9 +20,8 @@ constexpr std::chrono::seconds report_interval{10};
 // A request that has been read and not yet written.
 struct Job {
   Line line;
-  protocol::Request request;
   std::optional<protocol::Answer> answer;  // empty if the request was refused
-  std::string refusal;
+  protocol::Failure refusal;
 };
 
 // The jobs between the reader and the writer. Its limits bound the memory of a batch of any length.
@@ -76,11 +75,11 @@ class Window {
 Job start(Line line, const protocol::Responder& responder) {
   Job job{.line = std::move(line)};
   try {
-    job.request = job.line.request();
-    job.request.return_token_ids = true;
-    job.answer = responder.start(job.request);
+    protocol::Request request = job.line.request();
+    request.return_token_ids = true;
+    job.answer = responder.start(std::move(request));
   } catch (const Error& error) {
-    job.refusal = error.what();
+    job.refusal = protocol::failure_of(error);
   }
   return job;
 }
@@ -96,8 +95,8 @@ void start_all(const std::stop_token& stop, LineReader& reader, const protocol::
 
 // Throws the Error for which the request was refused or failed.
 std::string response_to(Job& job, std::string_view model_name) {
-  if (!job.answer) throw Error(job.refusal);
-  return protocol::completion_response(job.request, job.answer->wait(), model_name);
+  if (!job.answer) throw protocol::RequestError(job.refusal);
+  return job.answer->response(model_name);
 }
 
 }  // namespace
@@ -130,7 +129,7 @@ int batch(const ModelArguments& model, const BatchArguments& arguments) {
     } catch (const Error& error) {
       // A failed device is not the request's fault: its line stays unwritten, for --resume.
       text_model.engine().check_health();
-      response = protocol::error_response(error.what(), job->line.text);
+      response = protocol::error_response(protocol::failure_of(error), job->line.text);
       tally.add_error(job->line.number, error.what());
     }
     output.write(response + '\n');

@@ -33,6 +33,10 @@ bool could_start_response(std::string_view text) {
   return text.starts_with('{') && (value.is_null() || is_response(value));
 }
 
+bool has_prompt(const Json& object, const protocol::Prompt& prompt) {
+  return object.contains("prompt_token_ids") && object["prompt_token_ids"] == Json(prompt.token_ids);
+}
+
 // Chats are not compared by their tokens, since a template may print the date.
 bool answers(const Json& response, const Line& line, const protocol::Prompter& prompter) {
   const Json custom_id = response.value("custom_id", Json());
@@ -43,10 +47,14 @@ bool answers(const Json& response, const Line& line, const protocol::Prompter& p
   try {
     const protocol::Request request = line.request();
     if (custom_id != (request.custom_id ? *request.custom_id : Json())) return false;
-    if (std::holds_alternative<protocol::Chat>(request.prompt)) {
-      return response.value("object", Json()) == "chat.completion";
+    if (request.chat() != nullptr) return response.value("object", Json()) == "chat.completion";
+    if (request.prompts.size() == 1) return has_prompt(response, prompter.prepare(request));
+    const Json& choices = response["choices"];
+    if (!choices.is_array() || choices.size() != request.prompts.size() * request.options.n) return false;
+    for (size_t i = 0; i < request.prompts.size(); ++i) {
+      if (!has_prompt(choices[i * request.options.n], prompter.prepare(request, i))) return false;
     }
-    return response.value("prompt_token_ids", Json()) == Json(prompter.prepare(request).token_ids);
+    return true;
   } catch (const Error&) {
     return false;
   }

@@ -38,7 +38,7 @@ class Conversation {
       if (interrupted()) answer.cancel();
     }
     const protocol::Completion completion = printing.get();
-    turns.push_back({"assistant", completion.text});
+    turns.push_back({"assistant", completion.choices.front().reply.content});
     turns_ = std::move(turns);
     if (filled_context(completion, arguments_.options)) {
       print_note(format_text("The conversation has filled the context. Type {} to start a new one.", clear_command));

@@ -50,11 +50,11 @@ int run(const ModelArguments& model, const AnswerArguments& answer, const RunArg
   if (answer.system) text_model.require_chat_template("--system");
   if (!answer.template_variables.empty()) text_model.require_chat_template("--chat-template-kwargs");
 
-  protocol::Request request{.prompt = prompt, .options = answer.options};
+  protocol::Request request{.prompts = {prompt}, .options = answer.options};
   if (text_model.prompter().has_chat_template() && !arguments.raw) {
     request = chat_request(answer, {{"user", prompt}});
   } else if (!text_model.prompter().tokenizer()) {
-    request.prompt = token_ids_of(prompt, model.name);
+    request.prompts = {token_ids_of(prompt, model.name)};
   }
 
   protocol::Answer stream = text_model.load().start(request);

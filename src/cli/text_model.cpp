@@ -11,7 +11,7 @@ namespace tessera::cli {
 TextModel::TextModel(const ModelArguments& arguments)
     : arguments_(arguments),
       folder_(fetch_model(arguments.name, {.weights = false})),
-      prompter_(folder_, arguments.chat_template) {}
+      prompter_(folder_, arguments.chat_template, arguments.tool_format) {}
 
 void TextModel::require_chat_template(std::string_view user) const {
   if (prompter_.has_chat_template()) return;
@@ -32,7 +32,7 @@ const protocol::Responder& TextModel::load() {
 
 protocol::Request chat_request(const AnswerArguments& arguments, std::vector<protocol::Message> turns) {
   if (arguments.system) turns.insert(turns.begin(), {"system", *arguments.system});
-  return {.prompt = protocol::chat_of(turns, arguments.template_variables), .options = arguments.options};
+  return {.prompts = {protocol::chat_of(turns, arguments.template_variables)}, .options = arguments.options};
 }
 
 const protocol::Completion& print_answer(protocol::Answer& answer) {
@@ -45,7 +45,8 @@ const protocol::Completion& print_answer(protocol::Answer& answer) {
 }
 
 bool filled_context(const protocol::Completion& completion, const protocol::Options& options) {
-  return completion.finish_reason == "length" && std::ssize(completion.token_ids) != options.max_tokens;
+  const protocol::Choice& choice = completion.choices.front();
+  return choice.finish_reason == "length" && std::ssize(choice.token_ids) != options.max_tokens;
 }
 
 }  // namespace tessera::cli

@@ -26,7 +26,7 @@ int tokenize(const ModelArguments& model) {
       response = protocol::tokenize_response(line->request(), prompter);
       tally.add_success();
     } catch (const Error& error) {
-      response = protocol::error_response(error.what(), line->text);
+      response = protocol::error_response(protocol::failure_of(error), line->text);
       tally.add_error(line->number, error.what());
     }
     output.write(response + '\n');

@@ -6,6 +6,7 @@
 #include <charconv>
 
 #include "protocol/fields.h"
+#include "text/reply_syntax.h"
 
 namespace tessera::protocol {
 namespace {
@@ -44,6 +45,8 @@ Json normalize_message(const Json& message, const std::string& name) {
     }
     normal[key] = value;
   }
+  // Clients send back either name, and templates read this one.
+  if (const Json* reasoning = find_member(message, "reasoning")) normal.emplace("reasoning_content", Json(*reasoning));
   return normal;
 }
 
@@ -66,9 +69,23 @@ bool parse_tool_arguments(Json& messages) {
   return parsed_any;
 }
 
+// Templates that reason take either the effort itself or a switch. chat_template_kwargs has the last word.
+std::shared_ptr<const Json> variables_of(const Chat& chat, const ChatTemplate& chat_template) {
+  if (!chat.reasoning_effort) return chat.template_variables;
+  const bool reasons = *chat.reasoning_effort != "none";
+  if (!chat_template.mentions("reasoning_effort") && !chat_template.mentions("enable_thinking") &&
+      (reasons || chat_template.mentions(reasoning_end))) {
+    refuse("reasoning_effort", "the model's chat template has no setting for reasoning_effort. Leave it out.");
+  }
+  Json variables = {{"reasoning_effort", *chat.reasoning_effort}, {"enable_thinking", reasons}};
+  if (chat.template_variables) variables.update(*chat.template_variables);
+  return std::make_shared<const Json>(std::move(variables));
+}
+
 class ChatRenderer {
  public:
-  ChatRenderer(const Chat& chat, const ChatTemplate& chat_template) : chat_(chat), template_(chat_template) {}
+  ChatRenderer(const Chat& chat, const ChatTemplate& chat_template)
+      : chat_(chat), template_(chat_template), variables_(variables_of(chat, chat_template)) {}
 
   Prompt run() const {
     Json as_sent = *chat_.messages;
@@ -89,7 +106,7 @@ class ChatRenderer {
 
  private:
   ChatTemplate::Input input(const Json& messages) const {
-    return {messages, chat_.tools.get(), chat_.template_variables.get(), chat_.add_generation_prompt};
+    return {messages, chat_.tools.get(), variables_.get(), chat_.add_generation_prompt};
   }
 
   Prompt render(Json messages) const {
@@ -140,6 +157,7 @@ class ChatRenderer {
 
   const Chat& chat_;
   const ChatTemplate& template_;
+  std::shared_ptr<const Json> variables_;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Turns a request's prompt into token ids. It needs the tokenizer's files alone: no weights or config.json.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <limits>
@@ -10,6 +11,7 @@
 
 #include "protocol/request.h"
 #include "text/chat_template.h"
+#include "text/reply.h"
 #include "text/tokenizer.h"
 
 namespace tessera::protocol {
@@ -23,19 +25,27 @@ struct Prompt {
 // Immutable, and cheap to copy.
 class Prompter {
  public:
-  // A folder without tokenizer.json takes only prompts given as ids. `chat_template` replaces the checkpoint's own.
-  explicit Prompter(const std::filesystem::path& folder,
-                    const std::optional<std::filesystem::path>& chat_template = {});
+  // A folder without tokenizer.json takes only prompts given as ids. `chat_template` replaces the checkpoint's own,
+  // and `tool_format` the one that the template shows.
+  explicit Prompter(const std::filesystem::path& folder, const std::optional<std::filesystem::path>& chat_template = {},
+                    std::optional<ToolFormat> tool_format = {});
 
   const std::optional<Tokenizer>& tokenizer() const { return tokenizer_; }
   bool has_chat_template() const { return chat_template_.has_value(); }
+  ToolFormat tool_format() const { return tool_format_; }
+  // Whether the model may reason between <think> and </think>.
+  bool reasons() const { return reasons_; }
 
-  // A text that is plainly longer than `max_context` tokens is refused without being tokenized.
-  Prompt prepare(const Request& request, int32_t max_context = std::numeric_limits<int32_t>::max()) const;
+  // Of `request.prompts[index]`. A text that is plainly longer than `max_context` tokens is refused without being
+  // tokenized.
+  Prompt prepare(const Request& request, size_t index = 0,
+                 int32_t max_context = std::numeric_limits<int32_t>::max()) const;
 
  private:
   std::optional<Tokenizer> tokenizer_;
   std::optional<ChatTemplate> chat_template_;
+  ToolFormat tool_format_ = ToolFormat::none;
+  bool reasons_ = false;
 };
 
 }  // namespace tessera::protocol

@@ -3,11 +3,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <limits>
+#include <charconv>
 #include <utility>
 
 #include "protocol/fields.h"
+#include "protocol/generation.h"
 #include "protocol/messages.h"
 #include "text/jinja/strings.h"
 
@@ -15,7 +15,11 @@ namespace tessera::protocol {
 namespace {
 
 // They cannot change the answer.
-constexpr std::array<std::string_view, 4> harmless_fields = {"user", "store", "metadata", "prompt_cache_key"};
+constexpr auto harmless_fields = std::to_array<std::string_view>(
+    {"user", "store", "metadata", "prompt_cache_key", "safety_identifier", "service_tier"});
+
+constexpr auto reasoning_efforts =
+    std::to_array<std::string_view>({"none", "minimal", "low", "medium", "high", "xhigh"});
 
 struct UnsupportedField {
   std::string_view name;
@@ -23,25 +27,10 @@ struct UnsupportedField {
 };
 
 constexpr auto unsupported_fields = std::to_array<UnsupportedField>({
-    {"n", "1"},
-    {"presence_penalty", "0"},
-    {"frequency_penalty", "0"},
-    {"logit_bias", "{}"},
-    {"logprobs", "false"},
-    {"top_logprobs", "0"},
-    {"echo", "false"},
-    {"stream", "false"},
-    {"stream_options"},
-    {"tool_choice", R"("auto")"},
-    {"parallel_tool_calls", "true"},
-    {"reasoning_effort"},
-    {"response_format", R"({"type": "text"})"},
     {"min_p", "0"},
     {"repetition_penalty", "1"},
     {"min_tokens", "0"},
     {"bad_words", "[]"},
-    {"prompt_logprobs"},
-    {"structured_outputs", "{}"},
     {"beam_width", "1"},
     {"length_penalty", "1"},
     {"early_stopping", "false"},
@@ -55,35 +44,26 @@ constexpr auto unsupported_fields = std::to_array<UnsupportedField>({
     {"embedding_bias"},
     {"draft_token_ids", "[]"},
     {"draft_acceptance_threshold"},
+    // Other servers act on these, so ignoring them as unknown would change the answer.
+    {"best_of", "1"},
+    {"suffix", R"("")"},
+    {"functions", "[]"},
+    {"function_call", R"("none")"},
+    {"modalities", R"(["text"])"},
+    {"audio"},
+    {"web_search_options"},
+    {"use_beam_search", "false"},
+    {"continue_final_message", "false"},
+    {"include_stop_str_in_output", "false"},
+    {"skip_special_tokens", "true"},
+    {"truncate_prompt_tokens"},
+    {"allowed_token_ids"},
+    {"chat_template"},
+    {"guided_json"},
+    {"guided_regex"},
+    {"guided_choice"},
+    {"guided_grammar"},
 });
-
-bool boolean_of(const Json& value, std::string_view name) {
-  if (!value.is_boolean()) refuse_type(&value, name, "true or false");
-  return value.get<bool>();
-}
-
-// 8.0 counts, since data frames write integers so, up to where a double stops holding every integer.
-bool is_whole(const Json& value) {
-  if (!value.is_number_float()) return value.is_number();
-  const auto real = value.get<double>();
-  return real == std::trunc(real) && std::abs(real) < 0x1p53;
-}
-
-bool is_int32(const Json& value) {
-  return is_whole(value) && std::abs(value.get<double>()) <= std::numeric_limits<int32_t>::max();
-}
-
-int32_t int32_of(const Json& value, std::string_view name) {
-  if (!is_int32(value)) refuse_type(&value, name, "an integer of at most 32 bits");
-  return value.get<int32_t>();
-}
-
-float float_of(const Json& value, std::string_view name) {
-  if (!value.is_number() || std::abs(value.get<double>()) > std::numeric_limits<float>::max()) {
-    refuse_type(&value, name, "a number that fits a 32-bit float");
-  }
-  return value.get<float>();
-}
 
 // Unsigned seeds keep their 64 bits too.
 int64_t seed_of(const Json& value) {
@@ -91,27 +71,36 @@ int64_t seed_of(const Json& value) {
   return value.get<int64_t>();
 }
 
-std::vector<int32_t> token_ids_of(const Json& value, std::string_view name, std::string_view wanted) {
-  if (!value.is_array()) refuse_type(&value, name, wanted);
-  std::vector<int32_t> ids;
-  ids.reserve(value.size());
-  for (const Json& id : value) {
-    if (!is_int32(id) || id.get<int32_t>() < 0) refuse_type(&id, format_text("{}[{}]", name, ids.size()), "a token id");
-    ids.push_back(id.get<int32_t>());
-  }
-  return ids;
+std::vector<std::string> strings_of(const Json& value, std::string_view name) {
+  if (!value.is_array()) refuse_type(&value, name, "an array of strings");
+  std::vector<std::string> texts;
+  for (const Json& text : value) texts.push_back(string_of(&text, format_text("{}[{}]", name, texts.size())));
+  return texts;
 }
 
-std::vector<std::string> stops_of(const Json& value) {
-  if (value.is_string()) return {value.get<std::string>()};
-  if (!value.is_array()) refuse_type(&value, "stop", "a string or an array of strings");
-  std::vector<std::string> stops;
-  for (const Json& stop : value) stops.push_back(string_of(&stop, format_text("stop[{}]", stops.size())));
-  return stops;
+int32_t num_alternatives_of(const Json& value, std::string_view name) {
+  if (!is_int32(value) || value.get<int32_t>() < 0 || value.get<int32_t>() > max_top_logprobs) {
+    refuse_type(&value, name, format_text("an integer from 0 to {}", max_top_logprobs));
+  }
+  return value.get<int32_t>();
+}
+
+std::vector<std::pair<int32_t, float>> logit_bias_of(const Json& value) {
+  if (!value.is_object()) refuse_type(&value, "logit_bias", "an object from token ids to numbers");
+  std::vector<std::pair<int32_t, float>> biases;
+  for (const auto& [key, bias] : value.get_ref<const Json::object_t&>()) {
+    int32_t id = -1;
+    if (std::from_chars(key.data(), key.data() + key.size(), id).ptr != key.data() + key.size() || id < 0) {
+      fail("logit_bias has the key '{:.100}', but its keys must be token ids.", key);
+    }
+    biases.emplace_back(id, float_of(bias, format_text("logit_bias[{}]", id)));
+  }
+  return biases;
 }
 
 std::shared_ptr<const Json> tools_of(const Json& value) {
   if (!value.is_array()) refuse_type(&value, "tools", "an array");
+  if (value.size() > max_tools) fail("tools has {} tools, but may have at most {}.", value.size(), max_tools);
   for (size_t i = 0; i < value.size(); ++i) {
     if (!value[i].is_object()) refuse_type(&value[i], format_text("tools[{}]", i), "an object");
   }
@@ -130,7 +119,77 @@ std::shared_ptr<const Json> template_variables_of(const Json& value) {
   return std::make_shared<const Json>(value);
 }
 
-// Each of these three returns whether the field is one of its own.
+void read_tool_choice(const Json& value, Chat& chat) {
+  if (value.is_object() && value.value("type", Json()) == "function") {
+    const Json* function = find_member(value, "function");
+    chat.tool_choice = ToolChoice::named;
+    chat.chosen_tool = string_of(function ? find_member(*function, "name") : nullptr, "tool_choice.function.name");
+  } else if (value == "none" || value == "required") {
+    chat.tool_choice = value == "none" ? ToolChoice::none : ToolChoice::required;
+  } else if (value != "auto") {
+    fail(R"(tool_choice must be "none", "auto", "required" or {{"type": "function", "function": {{"name": ...}}}}.)");
+  }
+}
+
+std::optional<OutputFormat> response_format_of(const Json& value) {
+  if (!value.is_object()) refuse_type(&value, "response_format", "an object");
+  const std::string& type = string_of(find_member(value, "type"), "response_format.type");
+  if (type == "text") return {};
+  if (type == "json_object") return OutputFormat{};
+  if (type != "json_schema") {
+    fail("response_format.type is '{:.100}', but must be text, json_object or json_schema.", type);
+  }
+  const Json* wrapper = find_member(value, "json_schema");
+  const Json* schema = wrapper ? find_member(*wrapper, "schema") : nullptr;
+  if (schema == nullptr || !schema->is_object()) refuse_type(schema, "response_format.json_schema.schema", "an object");
+  return OutputFormat{.kind = OutputFormat::Kind::json_schema, .text = schema->dump()};
+}
+
+std::optional<OutputFormat> structured_outputs_of(const Json& value) {
+  using enum OutputFormat::Kind;
+  if (!value.is_object()) refuse_type(&value, "structured_outputs", "an object");
+  std::optional<OutputFormat> format;
+  for (const auto& [key, member] : value.get_ref<const Json::object_t&>()) {
+    if (member.is_null() || (key == "json_object" && member == false)) continue;
+    const std::string name = format_text("structured_outputs.{:.100}", key);
+    const bool is_second = format.has_value();
+    if (key == "json") {
+      format = {.kind = json_schema, .text = member.is_object() ? member.dump() : string_of(&member, name)};
+    } else if (key == "regex" || key == "grammar") {
+      format = {.kind = key == "regex" ? regex : OutputFormat::Kind::grammar, .text = string_of(&member, name)};
+    } else if (key == "choice") {
+      format = {.kind = choice, .choices = strings_of(member, name)};
+    } else if (key == "json_object" && boolean_of(member, name)) {
+      format.emplace();
+    } else {
+      fail("{} is not supported. Give json, json_object, regex, choice or grammar.", name);
+    }
+    if (is_second) fail("structured_outputs has more than one constraint. Give one.");
+  }
+  return format;
+}
+
+// The ranges that do not depend on another option.
+void check_each(const Options& options) {
+  check_ranges(generation_request({}, options, {}));
+  if (options.stop.size() > max_stop_strings) {
+    fail("stop has {} strings, but may have at most {}.", options.stop.size(), max_stop_strings);
+  }
+  for (const std::string& stop : options.stop) {
+    if (stop.empty() || stop.size() > max_stop_string_bytes) {
+      fail("a stop string has {} bytes, but must have from 1 to {}.", stop.size(), max_stop_string_bytes);
+    }
+    if (!jinja::is_utf8(stop)) fail("a stop string is not valid UTF-8. Convert it to UTF-8.");
+  }
+  if (options.stop_token_ids.size() > max_stop_token_ids) {
+    fail("stop_token_ids has {} ids, but may have at most {}.", options.stop_token_ids.size(), max_stop_token_ids);
+  }
+  for (const int32_t id : options.stop_token_ids) {
+    if (id < 0) fail("stop_token_ids has {}, but a token id cannot be negative.", id);
+  }
+}
+
+// Each of these returns whether the field is one of its own.
 
 bool read_option(std::string_view name, const Json& value, Options& options) {
   if (name == "max_tokens" || name == "max_completion_tokens") {
@@ -147,13 +206,44 @@ bool read_option(std::string_view name, const Json& value, Options& options) {
   } else if (name == "seed") {
     options.seed = seed_of(value);
   } else if (name == "stop") {
-    options.stop = stops_of(value);
+    options.stop = value.is_string() ? std::vector{value.get<std::string>()} : strings_of(value, name);
   } else if (name == "stop_token_ids") {
     options.stop_token_ids = token_ids_of(value, name, "an array of token ids");
   } else if (name == "ignore_eos") {
     options.ignore_eos = boolean_of(value, name);
   } else if (name == "cache_salt") {
     options.cache_salt = string_of(&value, name);
+  } else if (name == "n") {
+    options.n = int32_of(value, name);
+  } else if (name == "presence_penalty") {
+    options.presence_penalty = float_of(value, name);
+  } else if (name == "frequency_penalty") {
+    options.frequency_penalty = float_of(value, name);
+  } else if (name == "logit_bias") {
+    options.logit_bias = logit_bias_of(value);
+  } else if (name == "prompt_logprobs") {
+    options.prompt_logprobs = num_alternatives_of(value, name);
+  } else if (name == "echo") {
+    options.echo = boolean_of(value, name);
+  } else {
+    return false;
+  }
+  check_each(options);
+  return true;
+}
+
+// A chat has a switch and a count, and a completion a count alone.
+bool read_logprobs_field(std::string_view name, const Json& value, const Json& body, Request& request) {
+  std::optional<int32_t>& count = request.options.logprobs;
+  if (name == "logprobs" && request.chat() == nullptr) {
+    if (value != false) count = num_alternatives_of(value, name);
+  } else if (name == "logprobs") {
+    if (boolean_of(value, name)) count = count.value_or(0);
+  } else if (name == "top_logprobs") {
+    if (num_alternatives_of(value, name) == 0) return true;
+    if (request.chat() == nullptr) fail("top_logprobs needs messages. With a prompt, give the count as logprobs.");
+    if (body.value("logprobs", Json()) != true) fail("top_logprobs needs logprobs to be true.");
+    count = value.get<int32_t>();
   } else {
     return false;
   }
@@ -161,12 +251,69 @@ bool read_option(std::string_view name, const Json& value, Options& options) {
 }
 
 bool read_chat_field(std::string_view name, const Json& value, Request& request) {
-  if (name != "tools" && name != "chat_template_kwargs" && name != "add_generation_prompt") return false;
-  Chat* chat = std::get_if<Chat>(&request.prompt);
-  if (chat == nullptr) fail("{} needs messages, but the request has a prompt.", name);
-  if (name == "tools") chat->tools = tools_of(value);
-  if (name == "chat_template_kwargs") chat->template_variables = template_variables_of(value);
-  if (name == "add_generation_prompt") chat->add_generation_prompt = boolean_of(value, name);
+  Chat unused;
+  Chat& chat = request.chat() != nullptr ? std::get<Chat>(request.prompts.front()) : unused;
+  bool needs_messages = true;
+  if (name == "tools") {
+    chat.tools = tools_of(value);
+  } else if (name == "chat_template_kwargs") {
+    chat.template_variables = template_variables_of(value);
+  } else if (name == "add_generation_prompt") {
+    chat.add_generation_prompt = boolean_of(value, name);
+  } else if (name == "reasoning_effort") {
+    chat.reasoning_effort = string_of(&value, name);
+    if (std::ranges::find(reasoning_efforts, *chat.reasoning_effort) == reasoning_efforts.end()) {
+      fail("reasoning_effort must be none, minimal, low, medium, high or xhigh.");
+    }
+  } else if (name == "tool_choice") {
+    read_tool_choice(value, chat);
+    needs_messages = chat.must_call();
+  } else if (name == "parallel_tool_calls") {
+    chat.parallel_tool_calls = boolean_of(value, name);
+    needs_messages = false;
+  } else {
+    return false;
+  }
+  if (needs_messages && request.chat() == nullptr) fail("{} needs messages, but the request has a prompt.", name);
+  return true;
+}
+
+bool read_format_field(std::string_view name, const Json& value, Request& request) {
+  if (name != "response_format" && name != "structured_outputs") return false;
+  std::optional<OutputFormat> format =
+      name == "response_format" ? response_format_of(value) : structured_outputs_of(value);
+  if (!format) return true;
+  if (request.format) fail("response_format and structured_outputs both constrain the answer. Give one of them.");
+  format->field = name;
+  request.format = std::move(format);
+  return true;
+}
+
+void note_unknown(std::string_view name, Route route, Request& request) {
+  if (route == Route::line) fail("'{:.100}' is not a field of a request. Check its spelling, or leave it out.", name);
+  request.unknown_fields.emplace_back(name.substr(0, 100));
+}
+
+bool read_stream_field(std::string_view name, const Json& value, const Json& body, Route route, Request& request) {
+  if (name == "stream") {
+    request.stream = boolean_of(value, name);
+    if (request.stream && route == Route::line) fail("stream needs the server. Leave it out, or set it to false.");
+    return true;
+  }
+  if (name != "stream_options") return false;
+  if (body.value("stream", Json()) != true) fail("stream_options needs stream to be true.");
+  if (!value.is_object()) refuse_type(&value, name, "an object");
+  for (const auto& [key, member] : value.get_ref<const Json::object_t&>()) {
+    if (member.is_null()) continue;
+    const std::string place = "stream_options." + key;
+    if (key == "include_usage") {
+      request.include_usage = boolean_of(member, place);
+    } else if (key == "continuous_usage_stats") {
+      request.continuous_usage = boolean_of(member, place);
+    } else {
+      note_unknown(place, route, request);
+    }
+  }
   return true;
 }
 
@@ -186,83 +333,101 @@ bool read_other_field(std::string_view name, const Json& value, Request& request
   return true;
 }
 
-void require_neutral(std::string_view name, const Json& value, const Json& body) {
-  if (name == "tool_choice" && value == "none" && find_member(body, "tools") == nullptr) return;
-  for (const UnsupportedField& field : unsupported_fields) {
-    if (field.name != name) continue;
-    if (value == parse_json(field.neutral, name)) return;
-    fail("{} is not supported by this version. Leave it out, or set it to {}.", name, field.neutral);
+bool read_unsupported_field(std::string_view name, const Json& value) {
+  const auto field = std::ranges::find(unsupported_fields, name, &UnsupportedField::name);
+  if (field == unsupported_fields.end()) return false;
+  if (value != parse_json(field->neutral, name)) {
+    fail("{} is not supported by this version. Leave it out, or set it to {}.", name, field->neutral);
   }
-  fail("'{:.100}' is not a field of a request. Check its spelling, or leave it out.", name);
+  return true;
 }
 
-decltype(Request::prompt) prompt_of(const Json& body) {
+PromptSource prompt_of(const Json& value, std::string_view name) {
+  if (value.is_string()) return value.get<std::string>();
+  return token_ids_of(value, name, "a string or an array of token ids");
+}
+
+std::vector<PromptSource> prompts_of(const Json& body, Route route) {
   const Json* prompt = find_member(body, "prompt");
   const Json* messages = find_member(body, "messages");
+  if (route == Route::chat && messages == nullptr) refuse("messages", "messages is missing. This route needs it.");
+  if (route == Route::completions && prompt == nullptr) refuse("prompt", "prompt is missing. This route needs it.");
   if ((prompt == nullptr) == (messages == nullptr)) {
     fail("the request has {}. Give one of them.",
          prompt == nullptr ? "neither prompt nor messages" : "both prompt and messages");
   }
-  if (messages != nullptr) return Chat{.messages = std::make_shared<const Json>(normalize_messages(*messages))};
-  if (prompt->is_string()) return prompt->get<std::string>();
-  if (prompt->is_array() && !prompt->empty() && !prompt->front().is_number()) {
-    fail("prompt must be one text or one array of token ids. Make a request for each prompt.");
+  std::vector<PromptSource> prompts;
+  blaming(messages != nullptr ? "messages" : "prompt", [&] {
+    if (messages != nullptr) {
+      prompts.emplace_back(Chat{.messages = std::make_shared<const Json>(normalize_messages(*messages))});
+    } else if (!prompt->is_array() || prompt->empty() || prompt->front().is_number()) {
+      prompts.push_back(prompt_of(*prompt, "prompt"));
+    } else if (prompt->size() > max_request_choices) {
+      fail("prompt has {} prompts, but may have at most {}.", prompt->size(), max_request_choices);
+    } else {
+      for (const Json& one : *prompt) prompts.push_back(prompt_of(one, format_text("prompt[{}]", prompts.size())));
+    }
+  });
+  return prompts;
+}
+
+void check_combinations(const Request& request) {
+  const Options& options = request.options;
+  const Chat* chat = request.chat();
+  if (const size_t count = request.prompts.size() * options.n; count > max_request_choices) {
+    refuse("n", "the prompts times n make {} choices, but a request may have at most {}.", count, max_request_choices);
   }
-  return token_ids_of(*prompt, "prompt", "a string or an array of token ids");
+  if (options.echo && chat != nullptr) refuse("echo", "echo needs a prompt, but the request has messages.");
+  if (options.prompt_logprobs && request.stream) {
+    refuse("prompt_logprobs", "prompt_logprobs cannot be streamed. Use echo with logprobs, or set stream to false.");
+  }
+  const bool must_call = chat != nullptr && chat->must_call();
+  if (must_call && (!chat->tools || chat->tools->empty())) {
+    refuse("tool_choice", "tool_choice asks for a call, but the request has no tools.");
+  }
+  if (options.ignore_eos && (must_call || request.format)) {
+    refuse("ignore_eos", "ignore_eos cannot be used with {}, which decides where the answer ends. Leave one out.",
+           must_call ? "this tool_choice" : request.format->field);
+  }
 }
 
 }  // namespace
 
 void check_options(const Options& options) {
-  if (options.max_tokens.value_or(1) < 1) fail("max_tokens is {}, but must be at least 1.", *options.max_tokens);
-  if (const float temperature = options.temperature.value_or(1); !std::isfinite(temperature) || temperature < 0) {
-    fail("temperature is {}, but must be a finite number, 0 or more.", temperature);
+  const bool scores_prompt = options.echo || options.prompt_logprobs;
+  if (const int32_t least = scores_prompt ? 0 : 1; options.max_tokens.value_or(least) < least) {
+    refuse("max_tokens", "max_tokens is {}, but must be at least {}.", *options.max_tokens, least);
   }
-  if (options.top_k.value_or(0) < -1)
-    fail("top_k is {}, but must be positive, or 0 or -1 to turn it off.", *options.top_k);
-  if (const float top_p = options.top_p.value_or(1); !(top_p >= 0 && top_p <= 1)) {
-    fail("top_p is {}, but must be from 0 to 1.", top_p);
-  }
-  if (options.stop.size() > max_stop_strings) {
-    fail("stop has {} strings, but may have at most {}.", options.stop.size(), max_stop_strings);
-  }
-  for (const std::string& stop : options.stop) {
-    if (stop.empty() || stop.size() > max_stop_string_bytes) {
-      fail("a stop string has {} bytes, but must have from 1 to {}.", stop.size(), max_stop_string_bytes);
-    }
-    if (!jinja::is_utf8(stop)) fail("a stop string is not valid UTF-8. Convert it to UTF-8.");
-  }
-  if (options.stop_token_ids.size() > max_stop_token_ids) {
-    fail("stop_token_ids has {} ids, but may have at most {}.", options.stop_token_ids.size(), max_stop_token_ids);
-  }
-  for (const int32_t id : options.stop_token_ids) {
-    if (id < 0) fail("stop_token_ids has {}, but a token id cannot be negative.", id);
-  }
+  check_each(options);
 }
 
 Chat chat_of(std::span<const Message> messages, std::string_view template_variables) {
   Json array = Json::array();
   for (const Message& message : messages) array.push_back({{"role", message.role}, {"content", message.content}});
-  Chat chat{.messages = std::make_shared<const Json>(std::move(array))};
+  Chat chat{.messages = std::make_shared<const Json>(std::move(array)), .parse_reply = false};
   if (!template_variables.empty()) {
     chat.template_variables = template_variables_of(parse_json(template_variables, "chat_template_kwargs"));
   }
   return chat;
 }
 
-Request parse_request(std::string_view text, std::string_view source) {
-  if (text.size() > max_request_bytes) fail("{} is longer than the limit of {} MiB.", source, max_request_bytes >> 20);
-  const Json body = parse_json(text, source);
-  if (!body.is_object()) refuse_type(&body, source, "a JSON object");
-  Request request{.prompt = prompt_of(body)};
-  for (const auto& [name, value] : body.get_ref<const Json::object_t&>()) {
-    if (value.is_null() || read_option(name, value, request.options) || read_chat_field(name, value, request) ||
-        read_other_field(name, value, request)) {
-      continue;
-    }
-    require_neutral(name, value, body);
+Request parse_request(std::string_view text, std::string_view source, Route route) {
+  const Json body = parse_body(text, source);
+  Request request{.prompts = prompts_of(body, route)};
+  for (const auto& member : body.get_ref<const Json::object_t&>()) {
+    const std::string& name = member.first;
+    const Json& value = member.second;
+    blaming(std::string_view(name).substr(0, 100), [&] {
+      const bool is_known = value.is_null() || read_option(name, value, request.options) ||
+                            read_logprobs_field(name, value, body, request) || read_chat_field(name, value, request) ||
+                            read_format_field(name, value, request) ||
+                            read_stream_field(name, value, body, route, request) ||
+                            read_other_field(name, value, request) || read_unsupported_field(name, value);
+      if (!is_known) note_unknown(name, route, request);
+    });
   }
   check_options(request.options);
+  check_combinations(request);
   return request;
 }
 

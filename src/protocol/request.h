@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -19,6 +20,8 @@ inline constexpr size_t max_request_bytes = size_t{32} << 20;
 inline constexpr size_t max_stop_strings = 64;
 inline constexpr size_t max_stop_string_bytes = 4096;
 inline constexpr size_t max_stop_token_ids = 256;
+inline constexpr size_t max_request_choices = 1024;  // prompts times n
+inline constexpr size_t max_tools = 512;
 
 // What is left empty comes from the checkpoint's generation_config.json, then from OpenAI's defaults.
 struct Options {
@@ -31,17 +34,33 @@ struct Options {
   std::vector<int32_t> stop_token_ids;
   bool ignore_eos = false;
   std::string cache_salt;
+  int32_t n = 1;  // choices for each prompt
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  std::vector<std::pair<int32_t, float>> logit_bias;
+  std::optional<int32_t> logprobs;         // if set, report each token's, and this many of the likeliest tokens
+  std::optional<int32_t> prompt_logprobs;  // the same for the prompt
+  bool echo = false;                       // the text and log-probabilities begin with the prompt's
 };
 
 // Fails, naming the option, unless each is in its range.
 void check_options(const Options& options);
 
-// What a chat template is given.
+enum class ToolChoice : uint8_t { automatic, none, required, named };
+
+// What a chat template is given, and what the answer may do with its tools.
 struct Chat {
   std::shared_ptr<const Json> messages;            // objects, each with a role and a content that are strings
   std::shared_ptr<const Json> tools;               // may be null
   std::shared_ptr<const Json> template_variables;  // may be null
   bool add_generation_prompt = true;
+  std::optional<std::string> reasoning_effort;
+  ToolChoice tool_choice = ToolChoice::automatic;
+  std::string chosen_tool;  // for ToolChoice::named
+  bool parallel_tool_calls = true;
+  bool parse_reply = true;  // if not, reasoning stays in the content as the model wrote it
+
+  bool must_call() const { return tool_choice == ToolChoice::required || tool_choice == ToolChoice::named; }
 };
 
 struct Message {
@@ -49,19 +68,43 @@ struct Message {
   std::string content;
 };
 
-// `template_variables` is the text of a JSON object, or empty.
+// A chat for a terminal, whose reply is not parsed. `template_variables` is the text of a JSON object, or empty.
 Chat chat_of(std::span<const Message> messages, std::string_view template_variables = {});
 
-struct Request {
-  std::variant<std::string, std::vector<int32_t>, Chat> prompt;
-  Options options;
-  std::optional<bool> add_special_tokens;  // by default a text gets them and a chat does not
-  bool return_token_ids = false;
-  std::optional<std::string> model;       // only repeated in the response
-  std::shared_ptr<const Json> custom_id;  // likewise; may be null
+// From response_format or structured_outputs.
+struct OutputFormat {
+  enum class Kind : uint8_t { json_object, json_schema, regex, choice, grammar };
+
+  Kind kind = Kind::json_object;
+  std::string text;  // the schema, the regular expression or the grammar
+  std::vector<std::string> choices;
+  std::string field;  // which of the two asked for it
 };
 
+using PromptSource = std::variant<std::string, std::vector<int32_t>, Chat>;
+
+struct Request {
+  std::vector<PromptSource> prompts;  // one chat, or one or more of the other kinds
+  Options options;
+  std::optional<OutputFormat> format;
+  std::optional<bool> add_special_tokens;  // by default a text gets them and a chat does not
+  bool return_token_ids = false;
+  bool stream = false;
+  bool include_usage = false;               // in a last chunk of the stream
+  bool continuous_usage = false;            // and in every other chunk
+  std::optional<std::string> model;         // only repeated in the response
+  std::shared_ptr<const Json> custom_id;    // likewise; may be null
+  std::vector<std::string> unknown_fields;  // ignored; each name is cut to 100 bytes
+
+  // Null for a completion.
+  const Chat* chat() const { return prompts.empty() ? nullptr : std::get_if<Chat>(&prompts.front()); }
+};
+
+// Where a request came from. A line of a file has a prompt or messages, and may have no unknown field. The server's
+// routes list theirs in `unknown_fields`; `tokenize` takes a prompt or messages.
+enum class Route : uint8_t { line, chat, completions, tokenize };
+
 // Reads one JSON object. `source` names the text in errors: "line 7".
-Request parse_request(std::string_view text, std::string_view source);
+Request parse_request(std::string_view text, std::string_view source, Route route = Route::line);
 
 }  // namespace tessera::protocol

@@ -1,4 +1,4 @@
-// Hands each of the engine's events to its answer, on one thread.
+// Prepares and submits requests, and routes the engine's events to their answers.
 #include "protocol/responder.h"
 
 #include <condition_variable>
@@ -7,58 +7,121 @@
 #include <unordered_map>
 #include <utility>
 
-#include "base/error.h"
+#include "grammar/compiler.h"
 #include "model/spec.h"
+#include "protocol/generation.h"
 #include "protocol/transcript.h"
 
 namespace tessera::protocol {
+namespace {
 
-GenerationRequest generation_request(std::vector<int32_t> prompt, const Options& options,
-                                     const GenerationConfig& defaults) {
-  const float usual_temperature = defaults.do_sample.value_or(true) ? defaults.temperature.value_or(1) : 0;
-  GenerationRequest request{.prompt = std::move(prompt),
-                            .max_tokens = options.max_tokens,
-                            .temperature = options.temperature.value_or(usual_temperature),
-                            .top_k = options.top_k.value_or(defaults.top_k.value_or(0)),
-                            .top_p = options.top_p.value_or(defaults.top_p.value_or(1)),
-                            .seed = options.seed,
-                            .stop_tokens = options.stop_token_ids,
-                            .cache_salt = options.cache_salt};
-  if (!options.ignore_eos) {
-    request.stop_tokens.insert(request.stop_tokens.end(), defaults.end_tokens.begin(), defaults.end_tokens.end());
+using Clock = std::chrono::steady_clock;
+
+// Of prompts' tokens and their alternatives. Each choice repeats its prompt's, at no cost to the one who asks.
+constexpr size_t max_repeated_tokens = size_t{1} << 22;
+
+void check_repetition(const Request& request, const std::vector<GenerationRequest>& generations) {
+  size_t count = 0;
+  for (const GenerationRequest& generation : generations) {
+    const bool is_repeated =
+        request.options.echo || generation.prompt_logprobs || (request.return_token_ids && generations.size() > 1);
+    if (!is_repeated) return;
+    count += generation.prompt.size() * generation.num_choices * (1 + generation.prompt_logprobs.value_or(0));
   }
-  return request;
+  if (count > max_repeated_tokens) {
+    fail("the response would list {} tokens and alternatives of the prompts, but may list at most {}. Ask for fewer.",
+         count, max_repeated_tokens);
+  }
 }
 
-struct Answer::State {
-  State(Engine& engine, Transcript transcript) : engine(engine), transcript(std::move(transcript)) {}
+}  // namespace
 
-  // Returns whether the answer is over.
-  bool add(const Event& event) {
+struct Answer::State {
+  State(Engine& engine, Request given, std::optional<Tokenizer> given_tokenizer, Transcript empty,
+        Clock::time_point began_at)
+      : engine(engine),
+        request(std::move(given)),
+        tokenizer(std::move(given_tokenizer)),
+        transcript(std::move(empty)),
+        writer(request, tokenizer),
+        waiting_since(transcript.completion().choices.size(), began_at) {}
+
+  void add(size_t prompt_index, const Event& event) {
     const std::scoped_lock lock(mutex);
-    if (transcript.finished()) return true;
-    transcript.add(event);
-    changed.notify_all();
-    if (transcript.finished()) engine.cancel(id);  // after a stop string or a cancellation, it is still running
-    return transcript.finished();
+    const size_t index = prompt_index * request.options.n + event.choice;
+    if (transcript.finished(index)) return;
+    if (event.token && listener.on_token) {
+      listener.on_token(transcript.completion().choices[index].token_ids.empty(),
+                        event.time - std::exchange(waiting_since[index], event.time));
+    }
+    transcript.add(index, event);
+    // After a stop string or its one tool call, it is still running.
+    if (transcript.finished(index) && event.finish == FinishReason::none) engine.cancel(event.request, event.choice);
+    announce();
   }
 
-  void cancel() { add({.finish = FinishReason::cancelled}); }
+  void cancel() {
+    const std::scoped_lock lock(mutex);
+    if (transcript.finished()) return;
+    transcript.cancel();
+    announce();
+  }
+
+  void announce() {
+    if (transcript.is_cut_short()) {
+      for (const RequestId id : ids) engine.cancel(id);
+    }
+    changed.notify_all();
+    const bool has_news = transcript.finished() || (request.stream && !std::exchange(is_announced, true));
+    if (has_news && listener.on_change) listener.on_change();
+  }
+
+  std::optional<Failure> failure() const {
+    if (!transcript.is_cut_short()) return {};
+    if (!transcript.error().empty()) return server_failure(transcript.error());
+    return Failure{.message = "the request was cancelled before it finished.", .status = 503, .type = "server_error"};
+  }
 
   void throw_if_failed() const {
-    if (!transcript.error().empty()) throw Error(transcript.error());
+    if (!transcript.error().empty()) throw RequestError(*failure());
   }
 
   Engine& engine;
-  RequestId id = 0;
-  std::mutex mutex;  // guards the transcript
+  const Request request;
+  const std::optional<Tokenizer> tokenizer;
+  std::vector<RequestId> ids;  // one for each prompt, set before the first event
+
+  std::mutex mutex;  // guards the rest; a finished transcript no longer changes
   std::condition_variable changed;
   Transcript transcript;
+  ResponseWriter writer;
+  Listener listener;
+  std::vector<Clock::time_point> waiting_since;  // for each choice
+  bool is_announced = false;
 };
+
+bool Answer::finished() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->transcript.finished();
+}
+
+Chunks Answer::take_chunks(std::string_view model_name) {
+  const std::scoped_lock lock(state_->mutex);
+  state_->is_announced = false;
+  return {.objects = state_->writer.chunks(state_->transcript.completion(), model_name),
+          .finished = state_->transcript.finished(),
+          .failure = state_->failure()};
+}
+
+std::string Answer::response(std::string_view model_name) {
+  const Completion& completion = wait();
+  if (const std::optional<Failure> failure = state_->failure()) throw RequestError(*failure);
+  return state_->writer.whole(completion, model_name);
+}
 
 std::optional<std::string> Answer::next() {
   std::unique_lock lock(state_->mutex);
-  const std::string& text = state_->transcript.completion().text;
+  const std::string& text = state_->transcript.completion().choices.front().reply.content;
   state_->changed.wait(lock, [&] { return text.size() > num_bytes_read_ || state_->transcript.finished(); });
   if (text.size() > num_bytes_read_) return text.substr(std::exchange(num_bytes_read_, text.size()));
   state_->throw_if_failed();
@@ -74,7 +137,16 @@ const Completion& Answer::wait() {
 
 void Answer::cancel() { state_->cancel(); }
 
-void Answer::Canceller::operator()(State* state) const { state->cancel(); }
+void Answer::Canceller::operator()(State* state) const {
+  Listener retired;
+  {
+    const std::scoped_lock lock(state->mutex);
+    std::swap(retired, state->listener);
+  }
+  state->cancel();
+}
+
+int32_t PreparedRequest::num_choices() const { return std::ssize(generations_) * state_->request.options.n; }
 
 class Responder::Dispatcher {
  public:
@@ -82,30 +154,41 @@ class Responder::Dispatcher {
     thread_.request_stop();
     events_->wake();
     thread_.join();
-    for (const auto& [id, answer] : open_) answer->cancel();
+    for (const auto& [id, route] : open_) route.answer->cancel();
   }
 
-  void submit(GenerationRequest request, const std::shared_ptr<Answer::State>& answer) {
+  void submit(std::vector<GenerationRequest> generations, const std::shared_ptr<Answer::State>& answer) {
     const std::scoped_lock lock(mutex_);  // so that its first event finds it
-    answer->id = answer->engine.submit(std::move(request), events_);
-    open_[answer->id] = answer;
+    answer->ids = answer->engine.submit(std::move(generations), events_);
+    for (size_t i = 0; i < answer->ids.size(); ++i) open_[answer->ids[i]] = {answer, i, answer->request.options.n};
   }
 
  private:
+  struct Destination {
+    std::shared_ptr<Answer::State> answer;
+    size_t prompt_index = 0;
+    int32_t num_open_choices = 0;  // in the engine
+  };
+
   void run(const std::stop_token& stop) {
     while (!stop.stop_requested()) {
-      const std::vector<Event> events = events_->wait();
-      const std::scoped_lock lock(mutex_);
-      for (const Event& event : events) {
-        const auto entry = open_.find(event.request);
-        if (entry != open_.end() && entry->second->add(event)) open_.erase(entry);
+      for (const Event& event : events_->wait()) {
+        const Destination destination = destination_of(event);
+        destination.answer->add(destination.prompt_index, event);
       }
     }
   }
 
+  Destination destination_of(const Event& event) {
+    const std::scoped_lock lock(mutex_);
+    Destination& destination = open_.at(event.request);
+    if (event.finish == FinishReason::none || --destination.num_open_choices > 0) return destination;
+    return std::move(open_.extract(event.request).mapped());
+  }
+
   std::shared_ptr<EventQueue> events_ = std::make_shared<EventQueue>();
   std::mutex mutex_;
-  std::unordered_map<RequestId, std::shared_ptr<Answer::State>> open_;
+  std::unordered_map<RequestId, Destination> open_;
   std::jthread thread_{[this](const std::stop_token& stop) { run(stop); }};
 };
 
@@ -116,18 +199,59 @@ Responder::Responder(Engine& engine, Prompter prompter, GenerationConfig default
       dispatcher_(std::make_unique<Dispatcher>()) {
   // An end token that the model cannot produce is no fault of a request's.
   std::erase_if(defaults_.end_tokens, [&](int32_t id) { return id < 0 || id >= engine.spec().vocab_size; });
+  if (const auto& tokenizer = prompter_.tokenizer()) {
+    compiler_ = std::make_unique<grammar::Compiler>(*tokenizer, defaults_.end_tokens);
+  }
 }
 
 Responder::~Responder() = default;
 
-Answer Responder::start(const Request& request) const {
+void Responder::validate(const GenerationRequest& generation, bool is_chat) const {
+  try {
+    engine_.validate(generation);
+  } catch (const Error& error) {
+    const int32_t context = engine_.memory_plan().limits.max_context;
+    if (std::ssize(generation.prompt) < context) throw;
+    throw RequestError(overflow_failure(context, error.what(), is_chat));
+  }
+}
+
+PreparedRequest Responder::prepare(Request request) const {
+  const Clock::time_point began_at = Clock::now();
   check_options(request.options);
-  Prompt prompt = prompter_.prepare(request, engine_.memory_plan().limits.max_context);
-  GenerationRequest generation = generation_request(prompt.token_ids, request.options, defaults_);
-  const auto state =
-      std::make_shared<Answer::State>(engine_, Transcript(request, std::move(prompt), prompter_.tokenizer()));
-  dispatcher_->submit(std::move(generation), state);
-  return Answer(state);
+  const Chat* chat = request.chat();
+  PreparedRequest prepared;
+  std::vector<Prompt> prompts;
+  for (size_t i = 0; i < request.prompts.size(); ++i) {
+    prompts.push_back(prompter_.prepare(request, i, engine_.memory_plan().limits.max_context));
+    prepared.generations_.push_back(generation_request(prompts.back().token_ids, request.options, defaults_));
+    validate(prepared.generations_.back(), chat != nullptr);
+  }
+  check_repetition(request, prepared.generations_);
+
+  ReplySyntax syntax = reply_syntax(request, prompter_, prompts.front().text);
+  if (const std::optional<grammar::Grammar> rules = grammar_of(request, syntax)) {
+    const std::string field = chat != nullptr && chat->must_call() ? "tools" : request.format->field;
+    if (!compiler_) refuse(field, "{} needs a tokenizer, and the model has no tokenizer.json.", field);
+    const std::shared_ptr<const TokenConstraint> constraint =
+        blaming(field, [&] { return compiler_->compile(*rules); });
+    for (GenerationRequest& generation : prepared.generations_) generation.constraint = constraint;
+  }
+  Transcript transcript(request, std::move(prompts), prompter_.tokenizer(), std::move(syntax),
+                        prepared.generations_.front().stop_tokens);
+  prepared.state_ = std::make_shared<Answer::State>(engine_, std::move(request), prompter_.tokenizer(),
+                                                    std::move(transcript), began_at);
+  return prepared;
+}
+
+Answer Responder::submit(PreparedRequest prepared, Listener listener) const {
+  prepared.state_->listener = std::move(listener);
+  try {
+    dispatcher_->submit(std::move(prepared.generations_), prepared.state_);
+  } catch (const Error& error) {
+    throw RequestError(server_failure(error.what()));  // the request itself has been checked
+  }
+  return Answer(prepared.state_);
 }
 
 }  // namespace tessera::protocol

@@ -1,31 +1,60 @@
-// Runs requests on an engine, and turns the tokens that come back into text.
+// Runs requests on an engine, and turns the tokens that come back into responses.
 #pragma once
 
+#include <chrono>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/generation_config.h"
 #include "engine/engine.h"
+#include "protocol/failure.h"
 #include "protocol/prompter.h"
 #include "protocol/request.h"
 #include "protocol/response.h"
 
+namespace tessera::grammar {
+class Compiler;
+}
+
 namespace tessera::protocol {
 
-// What the engine is asked: the options, then the checkpoint's defaults, then OpenAI's.
-GenerationRequest generation_request(std::vector<int32_t> prompt, const Options& options,
-                                     const GenerationConfig& defaults);
+// Either may be empty. They are called on the responder's thread, or on one that cancels, so they must be quick, and
+// must not call the answer or the responder. Neither is called once the Answer has been destroyed.
+struct Listener {
+  // The answer is over or, if the request asked for a stream, has grown for the first time since take_chunks().
+  std::function<void()> on_change;
+  // A choice got a token, this long after its previous one or, for its first, after Responder::prepare began.
+  std::function<void(bool is_first, std::chrono::steady_clock::duration wait)> on_token;
+};
+
+struct Chunks {
+  std::vector<std::string> objects;  // each is one line of JSON, the data of one server-sent event
+  bool finished = false;             // no more will come
+  std::optional<Failure> failure;    // why it finished, if it failed or was cancelled; it follows the objects
+};
 
 // One request in flight. It runs, and meets its stop strings, whether or not anybody reads it. Dropping it cancels it.
+// One thread at a time may read it.
 class Answer {
  public:
-  // Waits for the next piece of text, which is valid UTF-8; nothing once the answer is over. Throws Error if the
-  // request failed.
+  bool finished() const;
+
+  // OpenAI's chunks for all that is new, without waiting. Nothing queues for a slow reader: its chunks are longer.
+  // `model_name` stands in for a request without `model`.
+  Chunks take_chunks(std::string_view model_name);
+
+  // Waits until finished(), and gives OpenAI's response. Throws RequestError if the request failed or was cancelled.
+  std::string response(std::string_view model_name);
+
+  // Waits for the next piece of the first choice's text, which is valid UTF-8; nothing once the answer is over. Throws
+  // RequestError if the request failed.
   std::optional<std::string> next();
 
-  // Waits for the whole answer, whatever next() has returned. Throws Error if the request failed.
+  // Waits for the whole answer, whatever has been read. Throws RequestError if the request failed.
   const Completion& wait();
 
   // Ends the answer where it stands. Any thread may call it, but not a signal handler.
@@ -33,6 +62,7 @@ class Answer {
 
  private:
   friend class Responder;
+  friend class PreparedRequest;
   struct State;
 
   struct Canceller {
@@ -46,6 +76,19 @@ class Answer {
   size_t num_bytes_read_ = 0;
 };
 
+// A request that has passed every check, and has not started.
+class PreparedRequest {
+ public:
+  // The sequences that it will add to the engine's queue: its prompts times n.
+  int32_t num_choices() const;
+
+ private:
+  friend class Responder;
+
+  std::shared_ptr<Answer::State> state_;
+  std::vector<GenerationRequest> generations_;
+};
+
 // Any number of threads may use one at once. A thread of its own decodes the tokens of all its answers.
 class Responder {
  public:
@@ -56,15 +99,23 @@ class Responder {
 
   const Prompter& prompter() const { return prompter_; }
 
-  // Returns once the request is queued. Throws Error for a bad one.
-  Answer start(const Request& request) const;
+  // The slow part: renders, tokenizes and compiles a grammar. Throws Error for a bad request; see failure_of.
+  PreparedRequest prepare(Request request) const;
+
+  // Quick: returns once the request is queued. Throws RequestError if the device has failed.
+  Answer submit(PreparedRequest prepared, Listener listener = {}) const;
+
+  Answer start(Request request) const { return submit(prepare(std::move(request))); }
 
  private:
   class Dispatcher;
 
+  void validate(const GenerationRequest& generation, bool is_chat) const;
+
   Engine& engine_;
   Prompter prompter_;
   GenerationConfig defaults_;
+  std::unique_ptr<grammar::Compiler> compiler_;  // null without a tokenizer
   std::unique_ptr<Dispatcher> dispatcher_;
 };
 

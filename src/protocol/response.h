@@ -2,31 +2,68 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "protocol/completion.h"
+#include "protocol/failure.h"
 #include "protocol/prompter.h"
 #include "protocol/request.h"
 
 namespace tessera::protocol {
 
-struct Completion {
-  std::vector<int32_t> prompt_token_ids;
-  std::vector<int32_t> token_ids;  // with the end token, or the token that completed a stop string
-  std::string text;                // with neither
-  int32_t num_cached_tokens = 0;   // of the prompt
-  std::string warning;             // the prompt's
-  std::string_view finish_reason;  // "stop" or "length"; empty until then, and after a cancellation
+// Writes one request's response, whole or as chunks. The chunks join to the whole.
+class ResponseWriter {
+ public:
+  // Both must outlive this.
+  ResponseWriter(const Request& request, const std::optional<Tokenizer>& tokenizer);
+
+  // OpenAI's chat.completion for a chat, else its text_completion.
+  std::string whole(const Completion& completion, std::string_view model_name) const;
+
+  // The chunks for what `completion` has gained since the last call.
+  std::vector<std::string> chunks(const Completion& completion, std::string_view model_name);
+
+ private:
+  // How much of a choice has been written.
+  struct Cursor {
+    bool opened = false;
+    bool closed = false;
+    size_t reasoning_bytes = 0;
+    size_t content_bytes = 0;
+    size_t num_calls = 0;
+    size_t argument_bytes = 0;  // of the last of those calls
+    size_t num_tokens = 0;
+    size_t num_prompt_logprobs = 0;
+  };
+
+  Json envelope(std::string_view model_name, bool is_chunk) const;
+  Json message(const Reply& reply, size_t index) const;
+  Json tool_call(const ToolCall& call, size_t index, size_t call_index) const;
+  std::vector<Json> new_deltas(const Reply& reply, size_t index, Cursor& cursor) const;
+  std::vector<Json> new_pieces(const Choice& choice, size_t index, Cursor& cursor) const;
+  void add_new_tokens(const Choice& choice, Cursor& cursor, Json& piece) const;
+  void add_prompt(const Completion& completion, size_t index, Json& response, Json& piece) const;
+
+  const Request& request_;
+  const std::optional<Tokenizer>& tokenizer_;
+  uint64_t nonce_;  // the ids of the response and its tool calls come from it
+  int64_t created_;
+  std::vector<Cursor> cursors_;
+  size_t num_closed_ = 0;
 };
 
-// OpenAI's chat.completion for a chat, else its text_completion.
-std::string completion_response(const Request& request, const Completion& completion, std::string_view model_name);
-
 // {"error": {...}}, with the custom_id of `request_text` if that much of it can be read.
-std::string error_response(std::string_view message, std::string_view request_text);
+std::string error_response(const Failure& failure, std::string_view request_text = {});
 
-// {"text": ..., "tokens": [...]}, with the request's custom_id.
-std::string tokenize_response(const Request& request, const Prompter& prompter);
+// {"text": ..., "tokens": [...]}, with the request's custom_id. Given the context's length, as the server's route is,
+// it also has "count" and "max_model_len".
+std::string tokenize_response(const Request& request, const Prompter& prompter,
+                              std::optional<int32_t> max_model_len = {});
+
+// {"prompt": ...} for the request {"tokens": [...]}. Throws Error for a bad one.
+std::string detokenize_response(std::string_view request_text, const Prompter& prompter);
 
 }  // namespace tessera::protocol

@@ -1,5 +1,5 @@
 tessera_library(text
-  SOURCES detokenizer.cpp stop_strings.cpp tokenizer.cpp
+  SOURCES detokenizer.cpp reply_parser.cpp reply_syntax.cpp stop_strings.cpp tokenizer.cpp
     tokenizer/added_tokens.cpp tokenizer/bpe.cpp tokenizer/decoder.cpp tokenizer/normalizer.cpp tokenizer/pattern.cpp
     tokenizer/pipeline.cpp tokenizer/pre_tokenizer.cpp tokenizer/reader.cpp tokenizer/tokenizer_file.cpp
     tokenizer/utf8.cpp tokenizer/vocabulary.cpp

@@ -118,6 +118,7 @@ struct ChatTemplate::Parts {
   // A checkpoint whose template cannot be parsed still serves every request that does not need it.
   std::map<std::string, std::string> faults;
   jinja::Dict special_tokens;
+  std::string sources;
 
   const jinja::Template& select(const Input& input) const {
     const bool use_tools = input.tools != nullptr && (templates.contains("tool_use") || faults.contains("tool_use"));
@@ -133,11 +134,13 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder, const std
   const SortedJson config = read_if_present(folder / "tokenizer_config.json");
   const auto parts = std::make_shared<Parts>();
   if (replacement) {
-    parts->templates.try_emplace("default", read_text_file(*replacement), replacement->string());
+    parts->sources = read_text_file(*replacement);
+    parts->templates.try_emplace("default", parts->sources, replacement->string());
   } else {
     const Sources sources = find_sources(folder, config);
     if (sources.empty()) return {};
     for (const auto& [key, source] : sources) {
+      parts->sources += source.text;
       try {
         parts->templates.try_emplace(key, source.text, source.name);
       } catch (const Error& error) {
@@ -167,5 +170,7 @@ std::string ChatTemplate::render(const Input& input) const {
 bool ChatTemplate::knows_role(std::string_view role, const Input& input) const {
   return parts_->select(input).has_string_literal(role);
 }
+
+bool ChatTemplate::mentions(std::string_view text) const { return parts_->sources.find(text) != std::string::npos; }
 
 }  // namespace tessera

@@ -30,6 +30,9 @@ class ChatTemplate {
   // Whether the template that `input` selects holds `role` as a string literal.
   bool knows_role(std::string_view role, const Input& input) const;
 
+  // Whether the source of any of the templates has `text` in it.
+  bool mentions(std::string_view text) const;
+
  private:
   struct Parts;
 

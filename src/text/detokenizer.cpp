@@ -52,6 +52,12 @@ std::string Detokenizer::push(int32_t id) {
   return text;
 }
 
+std::string Detokenizer::bytes_of(const Tokenizer& tokenizer, int32_t id) {
+  std::string bytes(tokenizer.token_of(id).value_or(""));
+  for (const DecoderStep& step : tokenizer.pipeline_->decoder.steps) bytes = step(bytes, false);
+  return bytes;
+}
+
 std::string Detokenizer::finish() {
   std::string text;
   if (!unfinished_.empty()) append_replacement(tokenizer_.pipeline_->decoder, unfinished_.size(), text);

@@ -24,6 +24,9 @@ class Detokenizer {
   // U+FFFD for a character that the last token left unfinished, else nothing.
   std::string finish();
 
+  // What a token stands for in the middle of a text, which may be part of a character. Special tokens are spelled out.
+  static std::string bytes_of(const Tokenizer& tokenizer, int32_t id);
+
  private:
   std::optional<std::string_view> printed_token(int32_t id) const;
 

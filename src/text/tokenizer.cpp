@@ -99,6 +99,14 @@ bool Tokenizer::is_special(int32_t id) const {
   return added != pipeline_->added_tokens.end() && added->second.special;
 }
 
+std::string Tokenizer::bytes_of(int32_t id) const {
+  const std::optional<std::string_view> token = token_of(id);
+  if (!token) return {};
+  std::string bytes(*token);
+  for (const DecoderStep& step : pipeline_->decoder.steps) bytes = step(bytes, false);
+  return bytes;
+}
+
 size_t Tokenizer::max_token_bytes() const {
   // No spelling is shorter than the normalized text that it matches, but an unknown token stands for any character.
   constexpr size_t max_character_bytes = 4;

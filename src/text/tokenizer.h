@@ -37,6 +37,8 @@ class Tokenizer {
   std::optional<int32_t> id_of(std::string_view token) const;
   std::optional<std::string_view> token_of(int32_t id) const;
   bool is_special(int32_t id) const;
+  // What a token adds in the middle of a text, which may be part of a character. Empty for an id without a token.
+  std::string bytes_of(int32_t id) const;
 
   // A text longer than N times this has more than N tokens, so it can be refused unread. Only text that the tokenizer
   // drops, such as spaces that an added token strips, is not counted.

@@ -1,0 +1,28 @@
+// What a request asks of the engine, of a grammar, and of the parser of its reply.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/generation_config.h"
+#include "engine/engine.h"
+#include "grammar/grammar.h"
+#include "protocol/prompter.h"
+#include "protocol/request.h"
+#include "text/reply_syntax.h"
+
+namespace tessera::protocol {
+
+// The options, then the checkpoint's defaults, then OpenAI's.
+GenerationRequest generation_request(std::vector<int32_t> prompt, const Options& options,
+                                     const GenerationConfig& defaults);
+
+// Throws RequestError for a bad tool, and for tools whose calls could not be read back.
+ReplySyntax reply_syntax(const Request& request, const Prompter& prompter, std::string_view rendered_prompt);
+
+// Nothing if the answer is free.
+std::optional<grammar::Grammar> grammar_of(const Request& request, const ReplySyntax& syntax);
+
+}  // namespace tessera::protocol
