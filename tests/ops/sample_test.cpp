@@ -1,6 +1,7 @@
-// `sample`: each draw must lie where the float64 distribution puts it.
+// The operations on logits. Each draw, and each score, must lie where the float64 distribution puts it.
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 #include "base/format.h"
 #include "ops/harness.h"
@@ -219,6 +220,128 @@ TEST_P(Ops, SamplingReportsNonFiniteLogitsInTheirRowAlone) {
     }
     EXPECT_EQ(run_draws(device(), draws), expected);
   }
+}
+
+TEST_P(Ops, SamplingNeverDrawsABannedToken) {
+  std::vector<SampleRow> settings = usual_settings();
+  settings.insert(settings.end(), {{.temperature = 1e-6f}, {.temperature = max_temperature, .top_k = 900}});
+  for (const int one_in : {2, 300, 4099}) {
+    Logits logits = bell_logits(4099, -5);
+    for (int id = 0; id < 4099; ++id) logits[id] = id % one_in == 1 ? logits[id] : banned_logit;
+    check_draws(device(), logits, settings, 4);
+  }
+  const Logits all_banned(70, banned_logit);
+  const int32_t token = run_draws(device(), {{&all_banned, {.temperature = 1, .top_k = 5, .top_p = 0.5f}}})[0];
+  EXPECT_TRUE(token >= 0 && token < 70) << token;
+}
+
+TEST_P(Ops, AddToLogitsChangesOnlyTheNamedLogits) {
+  Random random(1);
+  for (const int count : {1, 5000}) {
+    HostMatrix expected = random_matrix(random, 7, 1001, 5, DType::fp32);
+    const Matrix logits = device().matrix(DType::fp32, expected);
+    std::vector<LogitDelta> deltas;
+    for (const int32_t index : random.permutation(7 * 1001)) {
+      deltas.push_back({index / 1001, index % 1001, random.value(50, DType::fp32)});
+    }
+    for (const auto& [row, token, amount] : std::span(deltas).first(count)) expected[row][token] += amount;
+    device()->add_to_logits({.logits = logits, .deltas = device().array(deltas), .num_deltas = count});
+    EXPECT_TRUE(same_bits(device().read(logits), expected));
+  }
+}
+
+TEST_P(Ops, MaskLogitsBansClearBitsButKeepsWhatIsNotFinite) {
+  constexpr float infinity = std::numeric_limits<float>::infinity();
+  Random random(2);
+  for (const int vocabulary : {5, 64, 1001, 50257}) {
+    HostMatrix expected = random_matrix(random, 6, vocabulary, 5, DType::fp32);
+    std::ranges::copy(Logits{infinity, -infinity, std::numeric_limits<float>::quiet_NaN()}, expected[4]);
+    const Matrix logits = device().matrix(DType::fp32, expected);
+    const std::vector<int32_t> rows{4, 0, 5, 2};  // nothing is allowed, then everything, then some
+    const int num_words = ceil_div(vocabulary, 32);
+    std::vector<uint32_t> masks(rows.size() * num_words);
+    for (int i = 0; i < std::ssize(rows); ++i) {
+      for (int id = 0; id < vocabulary; ++id) {
+        if (i == 1 || (i > 1 && random.below(i) == 0)) {
+          masks[i * num_words + id / 32] |= 1u << id % 32;
+        } else if (std::isfinite(expected[rows[i]][id])) {
+          expected[rows[i]][id] = banned_logit;
+        }
+      }
+    }
+    device()->mask_logits(
+        {.logits = logits, .rows = device().array(rows), .masks = device().array(masks), .num_masks = 4});
+    EXPECT_TRUE(same_bits(device().read(logits), expected));
+  }
+}
+
+// Checks that nothing is written for an unscored row, or past the last.
+std::vector<TokenScores> run_score(Device& device, const std::vector<Logits>& rows, int32_t num_candidates,
+                                   const std::vector<int32_t>& tokens, const std::vector<int32_t>& num_top) {
+  const int count = static_cast<int>(rows.size());
+  HostMatrix logits{count, static_cast<int>(rows[0].size())};
+  for (int i = 0; i < count; ++i) std::ranges::copy(rows[i], logits[i]);
+  auto* out = reinterpret_cast<TokenScores*>(device.allocate((count + 1) * int64_t{sizeof(TokenScores)}));
+  const Matrix on_device = device.matrix(DType::fp32, logits);
+  device->score({on_device, num_candidates, device.array(tokens), device.array(num_top), out});
+  for (int i = 0; i <= count; ++i) {
+    EXPECT_EQ(device.is_poison(out + i, sizeof(TokenScores)), i == count || num_top[i] == unscored) << "row " << i;
+  }
+  EXPECT_TRUE(same_bits(device.read(on_device), logits));
+  return device.read(out, count);
+}
+
+void check_scores(const TokenScores& scores, const Logits& logits, int32_t num_candidates, int32_t token,
+                  int32_t num_top) {
+  const double highest = std::ranges::max(logits);
+  double total = 0;
+  for (const float logit : logits) total += std::exp(logit - highest);
+  const auto expected = [&](int32_t id) {
+    const double value = logits[id] - highest - std::log(total);
+    return Expected{value, tolerance + 2 * roundoff(DType::fp32) * std::abs(value)};
+  };
+  EXPECT_TRUE(matches(scores.logprob, expected(token), 0, token));
+
+  std::vector<int32_t> ids(num_candidates);
+  std::iota(ids.begin(), ids.end(), 0);
+  std::ranges::stable_sort(ids, std::greater{}, [&](int32_t id) { return logits[id]; });
+  ASSERT_EQ(scores.num_top, std::min(num_top, num_candidates));
+  for (int32_t i = 0; i < scores.num_top; ++i) {
+    EXPECT_EQ(scores.top[i].token, ids[i]) << "alternative " << i;
+    EXPECT_TRUE(matches(scores.top[i].logprob, expected(ids[i]), 0, ids[i]));
+    // Clients tell a greedy token by comparing the two.
+    EXPECT_TRUE(ids[i] != token || scores.top[i].logprob == scores.logprob);
+  }
+}
+
+TEST_P(Ops, ScoreGivesTheLogSoftmaxAndTheLikeliestCandidates) {
+  for (const int vocabulary : {5, 1001, 151936}) {
+    const int last = vocabulary - 1;
+    std::vector<Logits> rows(8, bell_logits(vocabulary, 0));
+    rows[1] = bell_logits(vocabulary, -300);
+    for (float& logit : rows[3]) logit = std::round(logit / 4);  // ties, and both zeros
+    std::ranges::fill(rows[4], 1e4f);
+    std::ranges::sort(rows[5]);  // the likeliest are neighbours, and some are no candidates
+    rows[6][2] = 200;
+    const std::vector<int32_t> tokens{last, 0, 1, 2, 3, last - 2, 1, 4};
+    const std::vector<int32_t> num_top{20, 1, unscored, 20, 7, 20, 3, 0};
+    const std::vector<TokenScores> scores = run_score(device(), rows, vocabulary - 2, tokens, num_top);
+    for (size_t i = 0; i < rows.size(); ++i) {
+      SCOPED_TRACE(format_text("vocabulary {}, row {}", vocabulary, i));
+      if (num_top[i] != unscored) check_scores(scores[i], rows[i], vocabulary - 2, tokens[i], num_top[i]);
+    }
+  }
+}
+
+TEST_P(Ops, ScoreReportsNonFiniteLogitsInTheirRowAlone) {
+  constexpr float infinity = std::numeric_limits<float>::infinity();
+  std::vector<Logits> rows(5, bell_logits(4099, 0));
+  rows[0][0] = std::numeric_limits<float>::quiet_NaN();
+  rows[1][2000] = infinity;
+  rows[2][4098] = -infinity;
+  const auto scores = run_score(device(), rows, 4000, {9, 9, 9, non_finite_token, 9}, {5, 5, 0, 5, 5});
+  for (int i = 0; i < 4; ++i) EXPECT_TRUE(std::isnan(scores[i].logprob) && scores[i].num_top == 0) << "row " << i;
+  check_scores(scores[4], rows[4], 4000, 9, 5);
 }
 
 }  // namespace
