@@ -1,6 +1,7 @@
 // Loads a model, checks requests, and hands them to the step loop.
 #include "engine/engine.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <random>
@@ -35,9 +36,17 @@ void check_token_ids(std::string_view field, const std::vector<int32_t>& ids, in
   }
 }
 
+void check_between(std::string_view field, float value, float least, float most) {
+  if (!(value >= least && value <= most)) fail("{} is {}, but must be from {} to {}.", field, value, least, most);
+}
+
+void check_count(std::string_view field, int32_t value, int32_t least, int32_t most) {
+  if (value < least || value > most) fail("{} is {}, but must be from {} to {}.", field, value, least, most);
+}
+
 SampleRow sampling_of(const GenerationRequest& request, int32_t vocab_size, uint64_t seed) {
   if (request.temperature < min_temperature || request.top_p == 0) return {};
-  return {.temperature = request.temperature,
+  return {.temperature = std::min(request.temperature, max_temperature),
           .top_k = request.top_k > 0 && request.top_k < vocab_size ? request.top_k : 0,
           .top_p = request.top_p,
           .seed = seed};
@@ -49,6 +58,21 @@ uint64_t entropy() {
 }
 
 }  // namespace
+
+void check_ranges(const GenerationRequest& request) {
+  if (request.max_tokens.value_or(0) < 0) fail("max_tokens is {}, but must not be negative.", *request.max_tokens);
+  if (!std::isfinite(request.temperature) || request.temperature < 0) {
+    fail("temperature is {}, but must be a finite number, 0 or more.", request.temperature);
+  }
+  if (request.top_k < -1) fail("top_k is {}, but must be positive, or 0 or -1 to turn it off.", request.top_k);
+  check_between("top_p", request.top_p, 0, 1);
+  check_count("n", request.num_choices, 1, max_choices);
+  for (const TokenBias& each : request.logit_bias) check_between("a value of logit_bias", each.bias, -100, 100);
+  check_between("presence_penalty", request.presence_penalty, -2, 2);
+  check_between("frequency_penalty", request.frequency_penalty, -2, 2);
+  check_count("the number of top logprobs", request.logprobs.value_or(0), 0, max_top_logprobs);
+  check_count("the number of top logprobs for the prompt", request.prompt_logprobs.value_or(0), 0, max_top_logprobs);
+}
 
 // Each member uses those before it.
 struct Engine::State {
@@ -106,7 +130,7 @@ const MemoryPlan& Engine::memory_plan() const { return state_->memory; }
 void Engine::validate(const GenerationRequest& request) const {
   const int32_t context = memory_plan().limits.max_context;
   if (request.prompt.empty()) fail("the prompt has no tokens. Give at least one.");
-  if (std::ssize(request.prompt) >= context) {
+  if (std::ssize(request.prompt) + (request.max_tokens == 0 ? 0 : 1) > context) {
     fail("the prompt has {} tokens, but the context holds {}, the answer included. Shorten the prompt{}.",
          request.prompt.size(), context,
          context < spec().max_context
@@ -115,14 +139,15 @@ void Engine::validate(const GenerationRequest& request) const {
   }
   check_token_ids("the prompt", request.prompt, spec().vocab_size);
   check_token_ids("stop_token_ids", request.stop_tokens, spec().vocab_size);
-  if (request.max_tokens && *request.max_tokens < 1) {
-    fail("max_tokens is {}, but must be at least 1.", *request.max_tokens);
+  for (const TokenBias& each : request.logit_bias) {
+    if (each.token < 0 || each.token >= spec().vocab_size) {
+      fail("logit_bias has the token id {}, but this model's ids are from 0 to {}.", each.token, spec().vocab_size - 1);
+    }
   }
-  if (!std::isfinite(request.temperature) || request.temperature < 0) {
-    fail("temperature is {}, but must be a finite number, 0 or more.", request.temperature);
+  if (request.constraint && request.constraint->is_finished()) {
+    fail("the answer's format allows no token at all. Loosen it.");
   }
-  if (request.top_k < -1) fail("top_k is {}, but must be positive, or 0 or -1 to turn it off.", request.top_k);
-  if (!(request.top_p >= 0 && request.top_p <= 1)) fail("top_p is {}, but must be from 0 to 1.", request.top_p);
+  check_ranges(request);
 }
 
 RequestId Engine::submit(GenerationRequest request, const std::shared_ptr<EventQueue>& events) {
@@ -141,13 +166,26 @@ std::vector<RequestId> Engine::submit(std::vector<GenerationRequest> requests,
     SequenceOptions options{.max_tokens = request.max_tokens.value_or(memory_plan().limits.max_context),
                             .sampling = sampling_of(request, spec().vocab_size, seed),
                             .stop_tokens = std::move(request.stop_tokens),
-                            .cache_salt = std::move(request.cache_salt)};
-    arrivals.push_back({.prompt = std::move(request.prompt), .options = std::move(options), .events = events});
+                            .cache_salt = std::move(request.cache_salt),
+                            .num_top = request.logprobs.value_or(unscored),
+                            .num_prompt_top = request.prompt_logprobs.value_or(unscored)};
+    std::vector<LogitEditor> editors;
+    if (LogitEditor::is_needed(request)) {
+      editors.reserve(request.num_choices);
+      for (int32_t choice = 0; choice < request.num_choices; ++choice) editors.emplace_back(request, spec().vocab_size);
+    }
+    arrivals.push_back({.prompt = std::move(request.prompt),
+                        .options = std::move(options),
+                        .num_choices = request.num_choices,
+                        .editors = std::move(editors),
+                        .events = events});
   }
   return state_->loop->submit(std::move(arrivals));
 }
 
-void Engine::cancel(RequestId request) { state_->loop->cancel(request); }
+void Engine::cancel(RequestId request) { state_->loop->cancel(request, std::nullopt); }
+
+void Engine::cancel(RequestId request, int32_t choice) { state_->loop->cancel(request, choice); }
 
 EngineStatistics Engine::statistics() const { return state_->loop->statistics(); }
 

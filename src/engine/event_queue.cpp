@@ -17,12 +17,6 @@ std::vector<Event> EventQueue::wait() {
   return take();
 }
 
-std::vector<Event> EventQueue::wait_for(std::chrono::milliseconds timeout) {
-  std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, timeout, [this] { return ready(); });
-  return take();
-}
-
 void EventQueue::wake() {
   {
     const std::lock_guard lock(mutex_);

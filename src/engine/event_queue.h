@@ -47,8 +47,6 @@ class EventQueue {
   std::vector<Event> poll();
   // Blocks until there are events or `wake` is called, and takes all that there are.
   std::vector<Event> wait();
-  // The same, but gives up after `timeout`.
-  std::vector<Event> wait_for(std::chrono::milliseconds timeout);
   // Makes the current wait, or else the next one, return even with no events.
   void wake();
 

@@ -68,11 +68,19 @@ void forward(Backend& backend, const ModelSpec& spec, const Weights& weights, co
     backend.linear(project(hidden, layer.mlp_out, delta));
   }
 
-  if (batch.num_samples == 0) return;
-  const Matrix sampled = activations.sampled.first_rows(batch.num_samples);
-  backend.add_norm(
-      {.residual = x, .delta = delta, .norm = weights.final_norm, .gather = batch.sampled_from, .out = sampled});
-  backend.linear({.in = sampled, .weight = weights.head, .out = activations.logits.first_rows(batch.num_samples)});
+  if (batch.num_samples > 0)
+    compute_logits(backend, weights, activations, batch, batch.sampled_from, batch.num_samples);
+}
+
+void compute_logits(Backend& backend, const Weights& weights, const Activations& activations, const Batch& batch,
+                    const int32_t* from, int32_t count) {
+  const Matrix sampled = activations.sampled.first_rows(count);
+  backend.add_norm({.residual = activations.residual.first_rows(batch.num_tokens),
+                    .delta = activations.delta.first_rows(batch.num_tokens),
+                    .norm = weights.final_norm,
+                    .gather = from,
+                    .out = sampled});
+  backend.linear({.in = sampled, .weight = weights.head, .out = activations.logits.first_rows(count)});
 }
 
 }  // namespace tessera

@@ -31,4 +31,9 @@ Activations carve_activations(Workspace& workspace, const ModelSpec& spec, DType
 void forward(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
              std::span<const KvLayer> cache, const Batch& batch);
 
+// The end of `forward`, which may be run again after it: row i of `activations.logits` gets the logits that follow the
+// batch's token from[i]. `from` is in the back end's memory, and `count` is at most the number of rows.
+void compute_logits(Backend& backend, const Weights& weights, const Activations& activations, const Batch& batch,
+                    const int32_t* from, int32_t count);
+
 }  // namespace tessera

@@ -20,7 +20,7 @@ struct RunnerOptions {
 class Runner {
  public:
   static constexpr int max_outstanding = 4;
-  static_assert(max_outstanding <= Backend::num_markers);
+  static_assert(max_outstanding < Backend::num_markers);
 
   // Configures the back end for a plan that fits. The first three arguments must outlive the runner.
   Runner(Backend& backend, const ModelSpec& spec, const Weights& weights, const MemoryPlan& memory,
@@ -28,11 +28,16 @@ class Runner {
 
   // Enqueues a step that is not empty and keeps to the memory plan's limits. Rows are below `limits.max_slices`.
   void launch(const StepPlan& plan);
+  // The same in two halves, so that edits can be made from earlier steps' tokens while the forward pass runs. Only
+  // `wait` may come between them, and the step is outstanding from the second on.
+  void launch_forward(const StepPlan& plan);
+  void launch_sampling(const StepPlan& plan, const LogitEdits& edits);
   // Blocks until the oldest outstanding step is done.
   StepResult wait();
   int num_outstanding() const { return static_cast<int>(num_launched_ - num_finished_); }
 
-  // The logits of the step launched last, [its samples, vocab_size]. Blocks; for tests and tools.
+  // The logits of the step launched last, [its samples, vocab_size], unless it scored a prompt. Blocks; for tests
+  // and tools.
   std::vector<float> read_logits();
 
  private:
@@ -40,10 +45,18 @@ class Runner {
   struct Staging {
     Buffer inputs;
     Buffer sampled;
+    Buffer scores;
     int32_t num_samples = 0;  // without padding
+    ListSizes sizes;
   };
 
-  Batch upload(const StepPlan& plan, const StepShape& shape, Staging& staging);
+  static constexpr int edit_marker = max_outstanding;
+
+  int next_slot() const { return static_cast<int>(num_launched_ % max_outstanding); }
+  void upload(const StepPlan& plan, const StepShape& shape, Staging& staging);
+  void edit_logits(const LogitEdits& edits);
+  void score_samples(const StepPlan& plan, const LogitEdits& edits);
+  void score_prompts(const StepPlan& plan);
   void copy_page(const PageCopy& copy);
 
   Backend& backend_;
@@ -51,12 +64,16 @@ class Runner {
   const Weights& weights_;
   MemoryPlan memory_;
   RunnerOptions options_;
+  int32_t num_candidates_;  // ids that may be sampled, or listed as alternatives
 
   Buffer workspace_;
   StepMemory step_;
   Buffer kv_memory_;
   std::vector<KvLayer> cache_;
   std::array<Staging, max_outstanding> staging_;  // step n uses staging block and marker n % max_outstanding
+  Buffer edit_staging_;                           // free once `edit_marker` is reached
+  StepInputs inputs_;                             // of the newest step, on the device
+  Batch batch_;
   int64_t num_launched_ = 0;
   int64_t num_finished_ = 0;
 };

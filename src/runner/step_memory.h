@@ -27,26 +27,57 @@ StepShape exact_shape(const StepPlan& plan);
 // One of a few dozen shapes, in which `num_slices` follows from `num_tokens`. For steps of up to max_graph_tokens.
 StepShape graph_shape(const StepShape& exact, const StepLimits& limits);
 
-// What the host uploads for a step, as one block. The pages come last, so every offset depends on the shape alone.
+// The lengths of the lists that are never padded.
+struct ListSizes {
+  int64_t num_pages = 0;
+  int64_t num_scored_samples = 0;
+  int64_t num_scored_prompt_tokens = 0;
+};
+
+// What the host uploads for a step, as one block. A graph reads nothing after the pages, so the offsets that it uses
+// depend on the shape alone.
 struct StepInputs {
   Slice* slices = nullptr;
   SampleRow* samples = nullptr;
   int32_t* tokens = nullptr;
   int32_t* pages = nullptr;
+  int32_t* num_top = nullptr;
+  int32_t* prompt_from = nullptr;
+  int32_t* prompt_tokens = nullptr;
+  int32_t* prompt_num_top = nullptr;
   int64_t size_bytes = 0;
 };
 
 // With a null block it only measures.
-StepInputs carve_inputs(std::byte* block, const StepShape& shape, int64_t num_pages);
+StepInputs carve_inputs(std::byte* block, const StepShape& shape, const ListSizes& sizes);
+
+// Some of a step's LogitEdits, as one block.
+struct EditInputs {
+  LogitDelta* deltas = nullptr;
+  int32_t* masked_rows = nullptr;
+  uint32_t* masks = nullptr;
+  int64_t size_bytes = 0;
+};
+
+EditInputs carve_edits(std::byte* block, int64_t num_deltas, int64_t num_masks, int32_t vocab_size);
+
+// How many deltas one upload holds. Room for the most that a step can have would exceed that of its logits.
+inline int64_t max_deltas_at_once(const StepLimits& limits) { return int64_t{2048} * limits.max_slices; }
+
+// The logits that follow a step's token are for a sample or for the prompt, never both.
+inline int64_t max_scores(const StepLimits& limits) { return limits.max_tokens; }
 
 // The whole workspace, with room for the largest step.
 struct StepMemory {
   std::byte* inputs = nullptr;
   int64_t input_bytes = 0;
+  std::byte* edits = nullptr;
+  int64_t edit_bytes = 0;
   int32_t* positions = nullptr;
   int32_t* slots = nullptr;
   int32_t* sampled_from = nullptr;
   int32_t* sampled = nullptr;
+  TokenScores* scores = nullptr;  // the samples', then the prompts'
   RowState* rows = nullptr;
   Activations activations;
   std::byte* scratch = nullptr;

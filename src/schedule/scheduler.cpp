@@ -2,33 +2,60 @@
 #include "schedule/scheduler.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "base/portable.h"
 
 namespace tessera {
+namespace {
+
+bool is_finite(const TokenScores& scores) { return std::isfinite(scores.logprob); }
+
+}  // namespace
 
 Scheduler::Scheduler(const SchedulerOptions& options)
     : options_(options), pool_(options.num_pages, options.hash_mask), free_rows_(options.limits.max_slices) {
   std::iota(free_rows_.rbegin(), free_rows_.rend(), 0);
 }
 
-void Scheduler::add(SequenceId id, std::vector<int32_t> prompt, SequenceOptions options) {
+void Scheduler::add(SequenceId id, std::vector<int32_t> prompt, SequenceOptions options, int32_t num_choices) {
   const auto size = static_cast<int32_t>(prompt.size());
-  const int32_t max_length = size + std::min(options.max_tokens, options_.limits.max_context - size);
+  // A token is sampled even if none is wanted: its logits show whether the prompt's pages are sound.
+  const int32_t max_length = size + std::max(1, std::min(options.max_tokens, options_.limits.max_context - size));
   std::sort(options.stop_tokens.begin(), options.stop_tokens.end());
-  by_id_[id] = waiting_.insert(waiting_.end(), {.id = id,
-                                                .options = std::move(options),
-                                                .tokens = std::move(prompt),
-                                                .num_prompt_tokens = size,
-                                                .max_length = max_length,
-                                                .first_valid_step = counters_.num_steps});
+  const auto sequence = waiting_.insert(waiting_.end(), {.id = id,
+                                                         .options = std::move(options),
+                                                         .tokens = std::move(prompt),
+                                                         .num_prompt_tokens = size,
+                                                         .max_length = max_length,
+                                                         .first_valid_step = counters_.num_steps});
+  if (sequence->options.num_prompt_top != unscored) {
+    sequence->prompt_scores = std::make_shared<std::vector<TokenScores>>();
+  }
+  by_id_[id] = sequence;
+  for (int32_t choice = 1; choice < num_choices; ++choice) {
+    sequence->followers.push_back({id + choice, sequence->options.sampling});
+    sequence->followers.back().sampling.choice += choice;
+    by_id_[id + choice] = sequence;
+  }
 }
 
 bool Scheduler::cancel(SequenceId id) {
   const auto found = by_id_.find(id);
   if (found == by_id_.end()) return false;
-  remove(found->second);
+  Sequence& sequence = *found->second;
+  if (sequence.followers.empty()) {
+    remove(found->second);
+    return true;
+  }
+  if (sequence.id == id) {  // a follower takes its place
+    sequence.id = sequence.followers.front().id;
+    sequence.options.sampling = sequence.followers.front().sampling;
+    rewind(sequence, sequence.num_settled);
+  }
+  std::erase_if(sequence.followers, [&](const Follower& each) { return each.id == id || each.id == sequence.id; });
+  by_id_.erase(found);
   return true;
 }
 
@@ -40,8 +67,12 @@ void Scheduler::fork(SequenceId parent_id, SequenceId child_id, const SampleRow&
                  .num_prompt_tokens = parent.num_prompt_tokens,
                  .max_length = parent.max_length,
                  .num_cached_tokens = parent.num_cached_tokens,
+                 .prompt_scores = parent.prompt_scores,
                  .first_valid_step = counters_.num_steps};
   child.options.sampling = sampling;
+  if (parent.lacks_prompt_scores())
+    child.prompt_scores = std::make_shared<std::vector<TokenScores>>(*parent.prompt_scores);
+  if (child.prompt_scores) child.num_scored = static_cast<int32_t>(child.prompt_scores->size());
   if (parent.num_settled > 0 && !free_rows_.empty()) {
     child.row = free_rows_.back();
     free_rows_.pop_back();
@@ -51,7 +82,8 @@ void Scheduler::fork(SequenceId parent_id, SequenceId child_id, const SampleRow&
     for (const int32_t page : child.pages) pool_.hold(page);
   }
   Queue& queue = child.row ? running_ : waiting_;
-  by_id_[child_id] = queue.insert(queue.end(), std::move(child));
+  const auto place = child.row ? queue.end() : queue.begin();
+  by_id_[child_id] = queue.insert(place, std::move(child));
 }
 
 void Scheduler::truncate(SequenceId id, int32_t num_tokens) {
@@ -66,12 +98,15 @@ const StepPlan& Scheduler::plan() {
   plan_.samples.clear();
   plan_.tokens.clear();
   plan_.pages.clear();
+  plan_.num_top.clear();
+  plan_.prompt_scoring = {};
   num_planned_decodes_ = 0;
 
   OutstandingStep step{.index = counters_.num_steps};
   step.sampled.reserve(running_.size());
   // Pages that come back while a running sequence is short of them are not for newcomers.
   if (continue_running(step)) admit_waiting(step);
+  if (!plan_.num_top.empty()) plan_.num_top.resize(plan_.samples.size(), unscored);
   if (!plan_.empty()) {
     outstanding_.push_back(std::move(step));
     ++counters_.num_steps;
@@ -124,7 +159,8 @@ bool Scheduler::make_room(Sequence& sequence, OutstandingStep& step) {
 // Whether a commit will give pages back without a preemption.
 bool Scheduler::pages_are_returning(const OutstandingStep& step) const {
   const auto releases = [](const OutstandingStep& each) { return !each.pages_to_release.empty(); };
-  return running_.back().is_ending() || releases(step) || std::ranges::any_of(outstanding_, releases);
+  return std::ranges::any_of(running_, &Sequence::is_ending) || releases(step) ||
+         std::ranges::any_of(outstanding_, releases);
 }
 
 void Scheduler::admit_waiting(OutstandingStep& step) {
@@ -141,8 +177,9 @@ void Scheduler::admit_waiting(OutstandingStep& step) {
 
 // Takes a row, and pages for all of the sequence's tokens at once, so that a chunked prompt cannot run out half way.
 bool Scheduler::admit(Sequence& sequence, int32_t num_reserved_pages) {
-  // The last token is always computed: its logits are not cached.
-  const int32_t max_hits = options_.prefix_cache ? (sequence.length() - 1) / options_.page_size : 0;
+  // Logits are not cached, so the last token is always computed, and so is each whose logits are yet to be scored.
+  const int32_t num_skippable = sequence.lacks_prompt_scores() ? sequence.num_scored : sequence.length() - 1;
+  const int32_t max_hits = options_.prefix_cache ? num_skippable / options_.page_size : 0;
   std::vector<int32_t> hits;
   int32_t num_needed = pages_for(sequence.length());
   while (std::ssize(hits) < max_hits) {
@@ -166,6 +203,7 @@ bool Scheduler::admit(Sequence& sequence, int32_t num_reserved_pages) {
   if (!sequence.num_cached_tokens) {
     sequence.num_cached_tokens = std::min(sequence.num_computed, sequence.num_prompt_tokens);
     counters_.num_cached_tokens += *sequence.num_cached_tokens;
+    counters_.num_prompt_tokens += sequence.num_prompt_tokens;
   }
   return true;
 }
@@ -182,6 +220,10 @@ void Scheduler::add_slice(Sequence& sequence, OutstandingStep& step) {
   }
   if (end == sequence.length()) {
     if (end - begin == 1 && begin >= sequence.num_prompt_tokens) ++num_planned_decodes_;
+    if (sequence.options.num_top != unscored) {
+      plan_.num_top.resize(plan_.samples.size(), unscored);
+      plan_.num_top.push_back(sequence.options.num_top);
+    }
     plan_.samples.push_back(sequence.options.sampling);
     plan_.samples.back().slice = static_cast<int32_t>(plan_.slices.size());
     step.sampled.push_back(sequence.id);
@@ -193,8 +235,21 @@ void Scheduler::add_slice(Sequence& sequence, OutstandingStep& step) {
                           .position = begin,
                           .first_page = static_cast<int32_t>(plan_.pages.size())});
   plan_.pages.insert(plan_.pages.end(), sequence.pages.begin(), sequence.pages.begin() + pages_for(end));
+  if (sequence.prompt_scores) add_prompt_scoring(sequence, plan_.slices.back(), step);
   sequence.num_computed = end;
   sequence.last_step = step.index;
+}
+
+// The logits at position p score the prompt's token p + 1.
+void Scheduler::add_prompt_scoring(Sequence& sequence, const Slice& slice, OutstandingStep& step) {
+  const int32_t end = std::min(slice.position + slice.num_tokens, sequence.num_prompt_tokens - 1);
+  if (end <= sequence.num_scored) return;
+  step.scored.emplace_back(sequence.id, end - sequence.num_scored);
+  for (; sequence.num_scored < end; ++sequence.num_scored) {
+    plan_.prompt_scoring.from.push_back(slice.first_token + sequence.num_scored - slice.position);
+    plan_.prompt_scoring.tokens.push_back(sequence.tokens[sequence.num_scored + 1]);
+    plan_.prompt_scoring.num_top.push_back(sequence.options.num_prompt_top);
+  }
 }
 
 // A sequence's very last token is sampled, but never computed.
@@ -210,26 +265,75 @@ const std::vector<SequenceEvent>& Scheduler::commit(const StepResult& result) {
   for (const int32_t page : step.pages_to_release) pool_.release(page);
   free_rows_.insert(free_rows_.end(), step.rows_to_release.begin(), step.rows_to_release.end());
 
+  commit_prompt_scores(step, result);
   events_.clear();
   for (size_t i = 0; i < step.sampled.size(); ++i) {
-    const auto found = by_id_.find(step.sampled[i]);
-    if (found == by_id_.end() || step.index < found->second->first_valid_step) continue;
-    Sequence& sequence = *found->second;
-    const FinishReason finish = accept(sequence, result.tokens[i]);
-    events_.push_back({sequence.id, result.tokens[i], finish, *sequence.num_cached_tokens});
-    if (finish != FinishReason::none) remove(found->second);
+    if (const auto sequence = find_valid(step.sampled[i], step)) {
+      commit_sample(*sequence, result.tokens[i],
+                    (*sequence)->options.num_top == unscored ? nullptr : &result.scores[i]);
+    }
   }
   return events_;
 }
 
+// The sequence, unless what the step computed for it is to be dropped.
+std::optional<Scheduler::Queue::iterator> Scheduler::find_valid(SequenceId id, const OutstandingStep& step) const {
+  const auto found = by_id_.find(id);
+  if (found == by_id_.end() || step.index < found->second->first_valid_step) return std::nullopt;
+  return found->second;
+}
+
+void Scheduler::commit_prompt_scores(const OutstandingStep& step, const StepResult& result) {
+  auto next = result.prompt_scores.begin();
+  for (const auto& [id, count] : step.scored) {
+    if (const auto sequence = find_valid(id, step)) {
+      std::vector<TokenScores>& scores = *(*sequence)->prompt_scores;
+      scores.insert(scores.end(), next, next + count);
+    }
+    next += count;
+  }
+}
+
+void Scheduler::commit_sample(Queue::iterator sequence, int32_t token, const TokenScores* scores) {
+  SequenceEvent event{.id = sequence->id, .token = token, .num_cached_tokens = *sequence->num_cached_tokens};
+  if (token == non_finite_token || (scores != nullptr && !is_finite(*scores)) ||
+      (sequence->prompt_scores && !std::ranges::all_of(*sequence->prompt_scores, is_finite))) {
+    event.token = non_finite_token;
+    event.finish = FinishReason::error;
+    for (const Follower& follower : sequence->followers) {
+      events_.emplace_back(event).id = follower.id;
+      by_id_.erase(follower.id);
+    }
+  } else {
+    settle(*sequence);
+    event.prompt_scores = std::exchange(sequence->prompt_scores, nullptr);
+    if (sequence->options.max_tokens == 0) {
+      event.token = no_token;
+      event.finish = FinishReason::length;
+    } else {
+      if (scores != nullptr) event.scores = *scores;
+      event.finish = append(*sequence, token);
+    }
+  }
+  if (event.finish != FinishReason::none) remove(sequence);
+  events_.push_back(std::move(event));
+}
+
 // A NaN in any of a sequence's keys or values reaches its logits. So finite logits vouch for its pages, and only then
 // may the prefix cache or a fork have them.
-FinishReason Scheduler::accept(Sequence& sequence, int32_t token) {
-  if (token == non_finite_token) return FinishReason::error;
+void Scheduler::settle(Sequence& sequence) {
   sequence.num_settled = static_cast<int32_t>(sequence.tokens.size());
   while (options_.prefix_cache && std::ssize(sequence.prefixes) < sequence.num_settled / options_.page_size) {
     sequence.prefixes.push_back(pool_.enter(sequence.pages[sequence.prefixes.size()], next_page_key(sequence)));
   }
+  // Each computes the prompt's last token again, to draw from its logits.
+  for (const Follower& follower : std::exchange(sequence.followers, {})) {
+    fork(sequence.id, follower.id, follower.sampling);
+    truncate(follower.id, sequence.num_prompt_tokens);
+  }
+}
+
+FinishReason Scheduler::append(Sequence& sequence, int32_t token) {
   sequence.tokens.push_back(token);
   --sequence.num_pending;
   ++counters_.num_generated_tokens;
@@ -251,10 +355,11 @@ Scheduler::OutstandingStep* Scheduler::last_step_of(const Sequence& sequence) {
   return &outstanding_[sequence.last_step - outstanding_.front().index];
 }
 
-// Forgets what was computed after the given count, and whatever is being sampled.
+// Forgets what was computed after the given count, and whatever is being sampled or scored.
 void Scheduler::rewind(Sequence& sequence, int32_t num_computed) {
   sequence.num_computed = sequence.num_settled = num_computed;
   sequence.num_pending = 0;
+  if (sequence.prompt_scores) sequence.num_scored = static_cast<int32_t>(sequence.prompt_scores->size());
   sequence.first_valid_step = counters_.num_steps;
   sequence.prefixes.resize(std::min<size_t>(sequence.prefixes.size(), num_computed / options_.page_size));
   // Last page first, so that the prefix cache evicts a sequence from its end.

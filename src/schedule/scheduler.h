@@ -5,9 +5,11 @@
 #include <deque>
 #include <limits>
 #include <list>
+#include <memory>
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "schedule/finish_reason.h"
@@ -27,17 +29,24 @@ struct SchedulerOptions {
 };
 
 struct SequenceOptions {
-  int32_t max_tokens = std::numeric_limits<int32_t>::max();  // to generate; at least 1
+  int32_t max_tokens = std::numeric_limits<int32_t>::max();  // to generate
   SampleRow sampling;                                        // `slice` is ignored
   std::vector<int32_t> stop_tokens;
   std::string cache_salt;
+  int32_t num_top = unscored;  // alternatives in the scores of each output token
+  int32_t num_prompt_top = unscored;
 };
+
+// In the one event of a sequence whose `max_tokens` is 0.
+inline constexpr int32_t no_token = -1;
 
 struct SequenceEvent {
   SequenceId id = 0;
   int32_t token = 0;  // `non_finite_token` with FinishReason::error
   FinishReason finish = FinishReason::none;
   int32_t num_cached_tokens = 0;  // of the prompt
+  std::optional<TokenScores> scores;
+  std::shared_ptr<const std::vector<TokenScores>> prompt_scores;  // in the first event, from the second token on
 };
 
 struct SchedulerCounters {
@@ -46,6 +55,7 @@ struct SchedulerCounters {
   int64_t num_cached_tokens = 0;  // of prompts
   int64_t num_generated_tokens = 0;
   int64_t num_preemptions = 0;
+  int64_t num_prompt_tokens = 0;
 };
 
 // Any number of plans may be outstanding, and every method may be called while they are.
@@ -53,11 +63,14 @@ class Scheduler {
  public:
   explicit Scheduler(const SchedulerOptions& options);
 
-  // The id is not in use, and the prompt is not empty and is shorter than the context.
-  void add(SequenceId id, std::vector<int32_t> prompt, SequenceOptions options);
+  // The ids are not in use, and the prompt is not empty and leaves room in the context for a token, if one is wanted.
+  // Choice c is the sequence id + c, with c added to `sampling.choice`. One choice computes the prompt, and the others
+  // fork from it then; until they have, they can only be cancelled.
+  void add(SequenceId id, std::vector<int32_t> prompt, SequenceOptions options, int32_t num_choices = 1);
   // Returns false if there is no such sequence: a sequence is gone with the event that finishes it.
   bool cancel(SequenceId id);
-  // The child starts with the parent's options and committed tokens, and shares its pages if a row is free.
+  // The child starts with the parent's options and committed tokens, and shares its pages if a row is free. If
+  // none is, it waits ahead of the others.
   void fork(SequenceId parent_id, SequenceId child_id, const SampleRow& sampling);
   // Keeps the first `num_tokens` tokens, which cover the prompt and are all committed, and goes on from there.
   void truncate(SequenceId id, int32_t num_tokens);
@@ -68,14 +81,22 @@ class Scheduler {
   // Retires the oldest outstanding plan. The events are valid until the next call.
   const std::vector<SequenceEvent>& commit(const StepResult& result);
 
-  int32_t num_waiting() const { return static_cast<int32_t>(waiting_.size()); }
+  int32_t num_waiting() const { return static_cast<int32_t>(by_id_.size() - running_.size()); }
   int32_t num_running() const { return static_cast<int32_t>(running_.size()); }
   int32_t num_used_pages() const { return options_.num_pages - pool_.num_available(); }
   // How many of the newest plan's slices compute nothing but their sequence's newest output token.
   int32_t num_planned_decodes() const { return num_planned_decodes_; }
+  // Whose token each of the newest plan's samples is, while that plan is outstanding.
+  const std::vector<SequenceId>& planned_samples() const { return outstanding_.back().sampled; }
   const SchedulerCounters& counters() const { return counters_; }
 
  private:
+  // A choice that has yet to fork.
+  struct Follower {
+    SequenceId id = 0;
+    SampleRow sampling;
+  };
+
   // num_settled <= num_computed <= length(), and num_settled < tokens.size().
   struct Sequence {
     SequenceId id = 0;
@@ -84,6 +105,11 @@ class Scheduler {
     int32_t num_prompt_tokens = 0;
     int32_t max_length = 0;
     std::optional<int32_t> num_cached_tokens;  // set when it first runs
+    std::vector<Follower> followers;
+
+    // Committed so far. Null if they are not wanted, or have been reported. Choices share them once they are complete.
+    std::shared_ptr<std::vector<TokenScores>> prompt_scores;
+    int32_t num_scored = 0;  // once the outstanding plans have run
 
     int32_t num_pending = 0;   // tokens that outstanding plans sample
     int32_t num_computed = 0;  // once the outstanding plans have run
@@ -97,12 +123,14 @@ class Scheduler {
 
     int32_t length() const { return static_cast<int32_t>(tokens.size()) + num_pending; }
     bool is_ending() const { return length() == max_length; }  // its last token is on the way
+    bool lacks_prompt_scores() const { return prompt_scores && std::ssize(*prompt_scores) < num_prompt_tokens - 1; }
   };
   using Queue = std::list<Sequence>;
 
   struct OutstandingStep {
     int64_t index = 0;
     std::vector<SequenceId> sampled;
+    std::vector<std::pair<SequenceId, int32_t>> scored;  // with how many of the plan's scored prompt tokens are its
     std::vector<int32_t> pages_to_release;
     std::vector<int32_t> rows_to_release;
   };
@@ -114,12 +142,17 @@ class Scheduler {
   void admit_waiting(OutstandingStep& step);
   bool admit(Sequence& sequence, int32_t num_reserved_pages);
   void add_slice(Sequence& sequence, OutstandingStep& step);
+  void add_prompt_scoring(Sequence& sequence, const Slice& slice, OutstandingStep& step);
   bool has_budget() const { return std::ssize(plan_.tokens) < options_.limits.max_tokens; }
   bool may_grow(const Sequence& sequence) const;
   int32_t pages_for(int32_t num_tokens) const;
 
   // Committing.
-  FinishReason accept(Sequence& sequence, int32_t token);
+  std::optional<Queue::iterator> find_valid(SequenceId id, const OutstandingStep& step) const;
+  void commit_prompt_scores(const OutstandingStep& step, const StepResult& result);
+  void commit_sample(Queue::iterator sequence, int32_t token, const TokenScores* scores);
+  void settle(Sequence& sequence);
+  FinishReason append(Sequence& sequence, int32_t token);
   PageKey next_page_key(const Sequence& sequence) const;
 
   // Giving back.
@@ -133,7 +166,7 @@ class Scheduler {
   std::vector<int32_t> free_rows_;
   Queue running_;  // oldest first: served from the front, preempted from the back
   Queue waiting_;  // these hold no row or page
-  std::unordered_map<SequenceId, Queue::iterator> by_id_;
+  std::unordered_map<SequenceId, Queue::iterator> by_id_;  // a follower's entry is the sequence that it follows
   std::deque<OutstandingStep> outstanding_;
 
   StepPlan plan_;

@@ -1,1 +1,1 @@
-tessera_test(engine SOURCES generation_test.cpp refusal_test.cpp USES tessera_engine)
+tessera_test(engine SOURCES decoding_test.cpp generation_test.cpp refusal_test.cpp USES tessera_engine)

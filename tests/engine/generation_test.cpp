@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <set>
 
-#include "cuda/cuda_backend.h"
 #include "engine/harness.h"
 
 namespace tessera {
@@ -18,29 +17,6 @@ Requests mixed_requests() {
   for (size_t i = 0; i < requests.size(); ++i) requests[i].seed = i;
   return requests;
 }
-
-class OnAnyDevice : public testing::TestWithParam<std::string> {
- protected:
-  void SetUp() override {
-    if (GetParam() == "cuda" && !gpu_present()) GTEST_SKIP() << "no GPU";
-  }
-
-  Engine& start() {
-    engine_.reset();
-    const bool is_fake = GetParam() == "fake_gpu";
-    if (!is_fake) options.device = GetParam();
-    return engine_.emplace(model_.folder(), options, is_fake ? std::make_unique<FakeGpu>() : nullptr);
-  }
-
-  Engine& engine() { return *engine_; }
-  void stop() { engine_.reset(); }
-
-  EngineOptions options = tiny_options();
-
- private:
-  TinyModel model_;
-  std::optional<Engine> engine_;
-};
 
 TEST_P(OnAnyDevice, SameBatchGivesTheSameTokensWithAndWithoutGraphs) {
   const auto first = tokens_of(generate(start(), mixed_requests()));
@@ -162,7 +138,7 @@ TEST_P(OnAnyDevice, ShutdownCancelsWhatIsOpen) {
   const auto ids = start().submit(Requests(200, greedy(5, 1, 1000)), queue);
   while (engine().statistics().num_steps == 0) std::this_thread::yield();
   stop();
-  EXPECT_EQ(gather(*queue, ids).back().last.finish, FinishReason::cancelled);
+  EXPECT_EQ(gather(*queue, ids.size()).back().last.finish, FinishReason::cancelled);
 }
 
 // These need sums whose order does not depend on the batch.
@@ -233,8 +209,6 @@ TEST_P(BatchInvariant, OnThreeThreadsAndFromManyClients) {
   clients.clear();
   EXPECT_EQ(tokens, alone());
 }
-
-std::string device_name(const testing::TestParamInfo<std::string>& info) { return info.param; }
 
 INSTANTIATE_TEST_SUITE_P(Engine, OnAnyDevice, testing::Values("cpu", "fake_gpu", "cuda"), device_name);
 INSTANTIATE_TEST_SUITE_P(Engine, BatchInvariant, testing::Values("cpu", "fake_gpu"), device_name);

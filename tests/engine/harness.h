@@ -6,6 +6,7 @@
 #include <map>
 #include <thread>
 
+#include "cuda/cuda_backend.h"
 #include "engine/engine.h"
 #include "runner/fake_gpu.h"
 #include "runner/tiny_model.h"
@@ -18,6 +19,8 @@ using Requests = std::vector<GenerationRequest>;
 struct Answer {
   Tokens tokens;
   Event last;
+  std::vector<TokenScores> scores;
+  std::vector<TokenScores> prompt_scores;
 };
 
 inline EngineOptions tiny_options() {
@@ -28,27 +31,35 @@ inline GenerationRequest greedy(int32_t prompt_size, uint64_t prompt_seed, int32
   return {.prompt = TinyModel::prompt(prompt_size, prompt_seed), .max_tokens = max_tokens, .temperature = 0};
 }
 
-// Waits for the requests, which are all that the queue serves, to finish.
-inline std::vector<Answer> gather(EventQueue& queue, const std::vector<RequestId>& ids) {
-  std::map<RequestId, Answer> answers;
-  for (size_t num_open = ids.size(); num_open > 0;) {
+// Waits for all the choices that the queue serves to finish. They are in order of request, then of choice.
+inline std::vector<Answer> gather(EventQueue& queue, size_t num_choices) {
+  std::map<std::pair<RequestId, int32_t>, Answer> answers;
+  for (size_t num_open = num_choices; num_open > 0;) {
     for (const Event& event : queue.wait()) {
-      Answer& answer = answers[event.request];
+      Answer& answer = answers[{event.request, event.choice}];
       EXPECT_EQ(answer.last.finish, FinishReason::none) << "an event after the last";
       if (event.token) answer.tokens.push_back(*event.token);
+      if (event.scores) answer.scores.push_back(*event.scores);
+      if (event.prompt_scores) {
+        answer.prompt_scores.insert(answer.prompt_scores.end(), event.prompt_scores->begin(),
+                                    event.prompt_scores->end());
+      }
       answer.last = event;
       if (event.finish != FinishReason::none) --num_open;
     }
   }
   std::vector<Answer> in_order;
-  in_order.reserve(ids.size());
-  for (const RequestId id : ids) in_order.push_back(answers.at(id));
+  in_order.reserve(answers.size());
+  for (const auto& [choice, answer] : answers) in_order.push_back(answer);
   return in_order;
 }
 
 inline std::vector<Answer> generate(Engine& engine, const Requests& requests) {
   const auto queue = std::make_shared<EventQueue>();
-  return gather(*queue, engine.submit(requests, queue));
+  engine.submit(requests, queue);
+  size_t num_choices = 0;
+  for (const GenerationRequest& request : requests) num_choices += request.num_choices;
+  return gather(*queue, num_choices);
 }
 
 inline std::vector<Tokens> tokens_of(const std::vector<Answer>& answers) {
@@ -66,5 +77,30 @@ inline bool every_page_returns(const Engine& engine) {
   const EngineStatistics statistics = engine.statistics();
   return statistics.num_used_pages == 0 && statistics.num_running == 0 && statistics.num_waiting == 0;
 }
+
+class OnAnyDevice : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (GetParam() == "cuda" && !gpu_present()) GTEST_SKIP() << "no GPU";
+  }
+
+  Engine& start() {
+    engine_.reset();
+    const bool is_fake = GetParam() == "fake_gpu";
+    if (!is_fake) options.device = GetParam();
+    return engine_.emplace(model_.folder(), options, is_fake ? std::make_unique<FakeGpu>() : nullptr);
+  }
+
+  Engine& engine() { return *engine_; }
+  void stop() { engine_.reset(); }
+
+  EngineOptions options = tiny_options();
+
+ private:
+  TinyModel model_;
+  std::optional<Engine> engine_;
+};
+
+inline std::string device_name(const testing::TestParamInfo<std::string>& info) { return info.param; }
 
 }  // namespace tessera

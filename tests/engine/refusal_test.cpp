@@ -76,14 +76,25 @@ TEST(EngineOptions, ModelThatIsTooBigStopsTheEngineButNotThePlan) {
 TEST(EngineRequests, BadRequestIsRefusedBeforeSchedulingAndOthersGoOn) {
   Engine engine(TinyModel().folder(), tiny_options());
   const auto queue = std::make_shared<EventQueue>();
-  const RequestId good = engine.submit(greedy(5, 1, 50), queue);
+  engine.submit(greedy(5, 1, 50), queue);
   const std::vector<std::pair<const char*, GenerationRequest>> cases{
       {"no tokens", {}},
       {"has 1024 tokens, but the context holds 1024", {.prompt = Tokens(1024)}},
       {"token id 500 at index 1", {.prompt = {0, 500}}},
       {"token id -1", {.prompt = {-1}}},
       {"stop_token_ids has the token id 191222", {.prompt = {0}, .stop_tokens = {191222}}},
-      {"max_tokens is 0", {.prompt = {0}, .max_tokens = 0}},
+      {"has 1025 tokens", {.prompt = Tokens(1025), .max_tokens = 0}},
+      {"max_tokens is -1", {.prompt = {0}, .max_tokens = -1}},
+      {"n is 0", {.prompt = {0}, .num_choices = 0}},
+      {"n is 129", {.prompt = {0}, .num_choices = 129}},
+      {"logit_bias has the token id 191222", {.prompt = {0}, .logit_bias = {{191222, -100}}}},
+      {"logit_bias has the token id -1", {.prompt = {0}, .logit_bias = {{-1, 1}}}},
+      {"logit_bias is 101", {.prompt = {0}, .logit_bias = {{1, 101}}}},
+      {"logit_bias is nan", {.prompt = {0}, .logit_bias = {{1, nan}}}},
+      {"presence_penalty is 2.5", {.prompt = {0}, .presence_penalty = 2.5}},
+      {"frequency_penalty is nan", {.prompt = {0}, .frequency_penalty = nan}},
+      {"top logprobs is 21", {.prompt = {0}, .logprobs = 21}},
+      {"for the prompt is -1", {.prompt = {0}, .prompt_logprobs = -1}},
       {"temperature is -1", {.prompt = {0}, .temperature = -1}},
       {"temperature is nan", {.prompt = {0}, .temperature = nan}},
       {"temperature is inf", {.prompt = {0}, .temperature = std::numeric_limits<float>::infinity()}},
@@ -95,7 +106,7 @@ TEST(EngineRequests, BadRequestIsRefusedBeforeSchedulingAndOthersGoOn) {
     const Requests with_a_good_one{greedy(5, 2, 1), each.second};
     EXPECT_PRED_FORMAT2(IsSubstring, each.first, error_of([&] { engine.submit(with_a_good_one, queue); }));
   }
-  EXPECT_EQ(gather(*queue, {good})[0].tokens.size(), 50);
+  EXPECT_EQ(gather(*queue, 1)[0].tokens.size(), 50);
   EXPECT_EQ(engine.statistics().num_generated_tokens, 50);
 }
 
@@ -129,13 +140,30 @@ TEST(EngineFailures, NonFiniteLogitsFailOnlyTheirRequestAndAreNotCached) {
   EXPECT_EQ(tokens_of(generate(engine, requests)), expected);
 }
 
+TEST(EngineFailures, NeitherEditsNorAnEmptyAnswerHideNonFiniteLogitsFromAnyChoice) {
+  EngineOptions options = tiny_options();
+  options.cuda_graphs = false;
+  const Requests requests{{.prompt = {1, 2}, .num_choices = 3, .logit_bias = {{5, 100}}},
+                          {.prompt = {1, 2}, .max_tokens = 0, .prompt_logprobs = 1}};
+  for (const GenerationRequest& request : requests) {
+    Engine engine(TinyModel().folder(), options, std::make_unique<OverflowingGpu>());
+    for (const Answer& answer : generate(engine, {request})) {
+      EXPECT_PRED_FORMAT2(IsSubstring, "not finite", answer.last.error);
+    }
+    EXPECT_TRUE(every_page_returns(engine));
+  }
+}
+
 TEST(EngineFailures, DeviceFailureFailsEveryOpenRequestAndRefusesNewOnes) {
   auto gpu = std::make_unique<FakeGpu>();
   EngineOptions options = tiny_options();
   options.max_batch = 2;
   options.on_step = [device = gpu.get()](const StepRecord&) { device->broken = true; };
   Engine engine(TinyModel().folder(), options, std::move(gpu));
-  for (const Answer& answer : generate(engine, Requests(5, greedy(5, 1, 50)))) {
+  Requests requests(5, greedy(5, 1, 50));
+  requests[0].presence_penalty = 1;
+  requests[4].num_choices = 3;
+  for (const Answer& answer : generate(engine, requests)) {
     EXPECT_EQ(answer.last.finish, FinishReason::error);
     EXPECT_PRED_FORMAT2(IsSubstring, "fell off the bus", answer.last.error);
   }
@@ -147,7 +175,6 @@ TEST(EventQueue, WakeEndsOneWaitAndEventsKeepTheirOrder) {
   EventQueue queue;
   const std::jthread waker([&] { queue.wake(); });
   EXPECT_TRUE(queue.wait().empty());
-  EXPECT_TRUE(queue.wait_for(std::chrono::milliseconds(1)).empty());
   for (const RequestId id : {1, 2}) {
     std::vector<Event> events{{.request = id}};
     queue.push(events);
@@ -155,6 +182,20 @@ TEST(EventQueue, WakeEndsOneWaitAndEventsKeepTheirOrder) {
   const std::vector<Event> events = queue.wait();
   ASSERT_EQ(events.size(), 2);
   EXPECT_EQ(events[1].request, 2);
+}
+
+TEST(EventQueue, CallbackComesOnceUntilTheEventsAreTaken) {
+  int num_calls = 0;
+  EventQueue queue([&] { ++num_calls; });
+  for (const int expected : {1, 2}) {
+    for (int i = 0; i < 3; ++i) {
+      std::vector<Event> events(1);
+      queue.push(events);
+    }
+    EXPECT_EQ(num_calls, expected);
+    EXPECT_EQ(queue.poll().size(), 3);
+    EXPECT_TRUE(queue.poll().empty());
+  }
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <map>
 
 #include "runner/fake_gpu.h"
@@ -111,7 +112,7 @@ TEST_F(MemoryPlanning, ModelThatIsTooBigIsReportedWithItsSizes) {
 
 // A scheduler and a runner on a fake GPU, or on the same device posing as a CPU.
 struct Rig {
-  explicit Rig(bool is_gpu) {
+  explicit Rig(bool is_gpu, const TinyConfig& config = {}) : spec(read_model_spec(TinyModel(config).folder())) {
     device.is_gpu = is_gpu;
     memory = plan_memory(spec, device, {.max_batch = 12, .max_step_tokens = 600, .page_size = 16, .kv_tokens = 2048});
     weights = random_weights(spec, device, memory.dtype);
@@ -126,7 +127,7 @@ struct Rig {
     return logits;
   }
 
-  ModelSpec spec = read_model_spec(TinyModel().folder());
+  ModelSpec spec;
   FakeGpu device;
   MemoryPlan memory;
   Weights weights;
@@ -161,6 +162,59 @@ TEST(Runner, StepMakesOneSmallUploadAndAllocatesNothingBeyondThePlan) {
   EXPECT_EQ(rig.device.num_uploads - num_uploads, 5);
   EXPECT_LE(rig.device.last_upload_bytes, 1024);
   EXPECT_EQ(rig.device.allocated_bytes, rig.memory.total_bytes());
+}
+
+TEST(Runner, PlainStepEnqueuesNothingForEditsOrScores) {
+  Rig rig(true);
+  rig.scheduler->add(1, TinyModel::prompt(30, 1), {});
+  const StepPlan& plan = rig.scheduler->plan();
+  rig.runner->launch_forward(plan);
+  const int64_t num_enqueued = rig.device.num_enqueued();
+  rig.runner->launch_sampling(plan, {});
+  EXPECT_EQ(rig.device.num_enqueued() - num_enqueued, 2) << "the sampling and its download";
+}
+
+TEST(Runner, EditsBeyondOneUploadAllArrive) {
+  Rig rig(true, {.vocab_size = 30000});
+  rig.scheduler->add(1, TinyModel::prompt(3, 1), {});
+  const StepPlan& plan = rig.scheduler->plan();
+  Rig plain(true, {.vocab_size = 30000});
+  plain.scheduler->add(1, TinyModel::prompt(3, 1), {});
+  std::vector<float> expected = plain.step();
+
+  LogitEdits edits{.masked_rows = {0}, .masks = std::vector<uint32_t>(ceil_div(30000, 32), ~1u)};
+  for (int32_t id = 0; id < 30000; ++id) {
+    edits.deltas.push_back({.token = id, .amount = static_cast<float>(id)});
+    expected[id] = id % 32 == 0 ? banned_logit : expected[id] + static_cast<float>(id);
+  }
+  ASSERT_GT(std::ssize(edits.deltas), max_deltas_at_once(rig.memory.limits));
+  rig.runner->launch_forward(plan);
+  rig.runner->launch_sampling(plan, edits);
+  EXPECT_TRUE(rig.runner->read_logits() == expected);
+  EXPECT_EQ(rig.device.allocated_bytes, rig.memory.total_bytes());
+}
+
+// Against the logits of a step that ends where the score is taken. The prompt needs three slices of logits.
+TEST(Runner, ScoresAreTheLogSoftmaxOfTheLogitsBeforeEachToken) {
+  std::vector<int32_t> tokens = TinyModel::prompt(30, 1);
+  Rig rig(true);
+  rig.scheduler->add(1, TinyModel::prompt(5, 2), {});
+  rig.scheduler->add(2, tokens, {.sampling = {.temperature = 1}, .num_top = 0, .num_prompt_top = 0});
+  rig.runner->launch(rig.scheduler->plan());
+  const SequenceEvent event = rig.scheduler->commit(rig.runner->wait()).at(1);
+  std::vector<TokenScores> scores = *event.prompt_scores;
+  scores.push_back(event.scores.value());
+  tokens.push_back(event.token);
+  ASSERT_EQ(scores.size(), 30);
+
+  Rig plain(false);
+  for (int32_t size = 1; size <= 30; ++size) {
+    plain.scheduler->add(size, TinyModel::prompt(size, 1), {.max_tokens = 1});
+    const std::vector<float> logits = plain.step();
+    double total = 0;
+    for (const double logit : logits) total += std::exp(logit);
+    EXPECT_NEAR(scores[size - 1].logprob, logits[tokens[size]] - std::log(total), 1e-5) << "token " << size;
+  }
 }
 
 TEST(Runner, ForkReadsItsCopiedPageInEveryLayer) {

@@ -16,11 +16,12 @@ struct TinyConfig {
   int32_t max_context = 1024;
   int32_t num_layers = 2;
   std::string dtype = "bfloat16";
+  int32_t vocab_size = 500;
 };
 
 class TinyModel {
  public:
-  static constexpr int32_t vocab_size = 500;
+  static constexpr int32_t vocab_size = 500;  // unless the config has more
 
   explicit TinyModel(const TinyConfig& config = {}) {
     std::string name = std::filesystem::temp_directory_path() / "tessera-tiny-XXXXXX";
@@ -30,7 +31,7 @@ class TinyModel {
         << format_text(R"({{"model_type": "llama", "vocab_size": {}, "hidden_size": 256, "intermediate_size": 256,
                            "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": {},
                            "num_hidden_layers": {}, "dtype": "{}"}})",
-                       vocab_size, config.max_context, config.num_layers, config.dtype);
+                       config.vocab_size, config.max_context, config.num_layers, config.dtype);
   }
   TinyModel(const TinyModel&) = delete;
   TinyModel& operator=(const TinyModel&) = delete;

@@ -2,6 +2,7 @@
 // copy and each device row.
 #pragma once
 
+#include <cmath>
 #include <span>
 #include <vector>
 
@@ -23,12 +24,13 @@ class FakeRunner {
 
   // The token that follows `history` when nothing else is running.
   static int32_t next_token(std::span<const int32_t> history, const SampleRow& sampling) {
-    uint64_t context = start;
-    for (const int32_t token : history) {
-      if (token == poison_token) return non_finite_token;
-      context = mix(context, mix(context, token));
-    }
-    return draw(context, sampling, static_cast<int32_t>(history.size()));
+    const uint64_t context = context_of(history);
+    return context == nan ? non_finite_token : draw(context, sampling, static_cast<int32_t>(history.size()));
+  }
+
+  // The log-probability of `token` after `history`, likewise.
+  static float logprob(std::span<const int32_t> history, int32_t token) {
+    return score(context_of(history), token, 0).logprob;
   }
 
   StepResult run(StepPlan plan) {
@@ -48,6 +50,15 @@ class FakeRunner {
       const uint64_t context = read(plan, slice, end);
       result.tokens.push_back(context == nan ? non_finite_token : draw(context, sampling, end));
       rows_.at(slice.row) = {context == nan ? 0 : result.tokens.back(), end};
+      if (plan.num_top.empty()) continue;
+      result.scores.push_back(score(context, result.tokens.back(), plan.num_top.at(result.scores.size())));
+    }
+    const PromptScoring& scoring = plan.prompt_scoring;
+    auto slice = plan.slices.begin();
+    for (size_t i = 0; i < scoring.from.size(); ++i) {
+      while (scoring.from[i] >= slice->first_token + slice->num_tokens) ++slice;
+      const uint64_t context = read(plan, *slice, slice->position + scoring.from[i] - slice->first_token + 1);
+      result.prompt_scores.push_back(score(context, scoring.tokens.at(i), scoring.num_top.at(i)));
     }
     return result;
   }
@@ -57,6 +68,19 @@ class FakeRunner {
   static constexpr uint64_t start = 1;
 
   static uint64_t mix(uint64_t context, uint64_t value) { return scramble(scramble(context) + value); }
+
+  static uint64_t context_of(std::span<const int32_t> history) {
+    uint64_t context = start;
+    for (const int32_t token : history) {
+      if (token == poison_token) return nan;
+      context = mix(context, mix(context, token));
+    }
+    return context;
+  }
+
+  static TokenScores score(uint64_t context, int32_t token, int32_t num_top) {
+    return {.logprob = context == nan ? NAN : -static_cast<float>(mix(context, token) >> 40), .num_top = num_top};
+  }
 
   static int32_t draw(uint64_t context, const SampleRow& sampling, int32_t position) {
     return static_cast<int32_t>(mix(context, random_bits(sampling.seed, sampling.choice, position)) % vocab_size);

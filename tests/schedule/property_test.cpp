@@ -1,4 +1,4 @@
-// Drives the scheduler with seeded random arrivals, cancellations, forks and truncations on a tiny cache.
+// Drives the scheduler with seeded random arrivals, choices, cancellations, forks and truncations on a tiny cache.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -48,6 +48,8 @@ class Simulation {
     std::vector<int32_t> tokens;
     int32_t num_prompt_tokens = 0;
     SequenceOptions options;
+    SequenceId first_choice = 0;  // of its request, if that has several
+    bool has_begun = false;       // it has had an event
   };
 
   int32_t between(int32_t least, int32_t most) {
@@ -79,12 +81,19 @@ class Simulation {
     Request request{.tokens = {stem.begin(), stem.begin() + size}, .num_prompt_tokens = size};
     if (one_in(2)) request.tokens[between(0, size - 1)] = between(0, FakeRunner::vocab_size - 1);
     if (one_in(12)) request.tokens[between(0, size - 1)] = FakeRunner::poison_token;
-    if (!one_in(4)) request.options.max_tokens = between(1, 24);
+    if (!one_in(4)) request.options.max_tokens = between(0, 24);
     request.options.sampling.seed = between(0, 3);
     request.options.stop_tokens = random_tokens(between(0, 2));
     if (one_in(5)) request.options.cache_salt = "salt";
-    scheduler_.add(++last_id_, request.tokens, request.options);
-    live_[last_id_] = request;
+    if (one_in(3)) request.options.num_top = between(0, max_top_logprobs);
+    if (one_in(3)) request.options.num_prompt_top = between(0, max_top_logprobs);
+    const int32_t num_choices = one_in(4) ? between(2, 4) : 1;
+    if (num_choices > 1) request.first_choice = last_id_ + 1;
+    scheduler_.add(last_id_ + 1, request.tokens, request.options, num_choices);
+    for (int32_t choice = 0; choice < num_choices; ++choice) {
+      request.options.sampling.choice = choice;
+      live_[++last_id_] = request;
+    }
   }
 
   void disturb() {
@@ -94,8 +103,12 @@ class Simulation {
     const int32_t action = between(0, 24);
     if (action == 0) {
       EXPECT_TRUE(scheduler_.cancel(id));
+      EXPECT_FALSE(scheduler_.cancel(id));
+      tally_["first choices cancelled early"] += id == request.first_choice && !request.has_begun ? 1 : 0;
       live_.erase(SequenceId{id});
       ++tally_["cancellations"];
+    } else if (request.first_choice != 0 && !request.has_begun) {
+      return;  // it may have yet to fork
     } else if (action <= 3 && live_.size() < 12) {
       Request child = request;
       child.options.sampling.choice = ++last_id_;
@@ -111,6 +124,7 @@ class Simulation {
   }
 
   void advance() {
+    ASSERT_EQ(scheduler_.num_running() + scheduler_.num_waiting(), std::ssize(live_));
     if (std::ssize(in_flight_) < plans_outstanding_) {
       if (const StepPlan& plan = scheduler_.plan(); !plan.empty()) {
         check_plan(plan);
@@ -145,15 +159,39 @@ class Simulation {
       next_token += slice.num_tokens;
     }
     EXPECT_EQ(next_token, std::ssize(plan.tokens));
+    EXPECT_LE(plan.num_top.size() + plan.prompt_scoring.from.size(), plan.tokens.size());
     tally_["copies"] += std::ssize(plan.copies);
     tally_["chunks"] += std::ssize(plan.slices) - std::ssize(plan.samples);
     tally_["pending tokens"] += std::ranges::count(plan.tokens, pending_token);
   }
 
+  void check_scores(const SequenceEvent& event, const Request& request) {
+    const SequenceOptions& options = request.options;
+    ASSERT_EQ(event.scores.has_value(), options.num_top != unscored && event.token != no_token);
+    if (event.scores) {
+      ASSERT_EQ(event.scores->logprob, FakeRunner::logprob(request.tokens, event.token));
+      ASSERT_EQ(event.scores->num_top, options.num_top);
+      ++tally_["scores"];
+    }
+    ASSERT_EQ(event.prompt_scores != nullptr, options.num_prompt_top != unscored && !request.has_begun);
+    if (!event.prompt_scores) return;
+    ASSERT_EQ(std::ssize(*event.prompt_scores), request.num_prompt_tokens - 1);
+    for (int32_t i = 1; i < request.num_prompt_tokens; ++i) {
+      const TokenScores& scores = (*event.prompt_scores)[i - 1];
+      ASSERT_EQ(scores.logprob, FakeRunner::logprob(std::span(request.tokens).first(i), request.tokens[i]));
+      ASSERT_EQ(scores.num_top, options.num_prompt_top);
+    }
+    ++tally_["scored prompts"];
+  }
+
   void check_event(const SequenceEvent& event) {
     ASSERT_TRUE(live_.contains(event.id)) << "an event after the end";
     Request& request = live_[event.id];
-    ASSERT_EQ(event.token, FakeRunner::next_token(request.tokens, request.options.sampling));
+    const int32_t drawn = FakeRunner::next_token(request.tokens, request.options.sampling);
+    ASSERT_EQ(event.token, request.options.max_tokens == 0 && drawn != non_finite_token ? no_token : drawn);
+    if (drawn != non_finite_token) check_scores(event, request);
+    tally_["later choices"] += request.first_choice != 0 && event.id != request.first_choice ? 1 : 0;
+    request.has_begun = true;
     request.tokens.push_back(event.token);
 
     const auto size = static_cast<int32_t>(request.tokens.size());
@@ -161,6 +199,9 @@ class Simulation {
     if (event.token == non_finite_token) {
       expected = FinishReason::error;
       ++tally_["errors"];
+    } else if (event.token == no_token) {
+      expected = FinishReason::length;
+      ++tally_["empty answers"];
     } else if (std::ranges::count(request.options.stop_tokens, event.token) > 0) {
       expected = FinishReason::stop;
       ++tally_["stops"];
@@ -202,10 +243,12 @@ TEST_P(SchedulerProperty, EveryRequestGetsTheTokensItWouldAloneAndEveryPageComes
     Simulation(seed, GetParam(), tally).run();
   }
   if (HasFailure()) return;
-  for (const char* what : {"preemptions", "cached tokens", "copies", "chunks", "cancellations", "forks", "truncations",
-                           "errors", "stops", "lengths"}) {
+  for (const char* what :
+       {"preemptions", "cached tokens", "copies", "chunks", "cancellations", "forks", "truncations", "errors", "stops",
+        "lengths", "scores", "scored prompts", "later choices", "empty answers"}) {
     EXPECT_GT(tally[what], 1000) << what;
   }
+  EXPECT_GT(tally["first choices cancelled early"], 100);
   EXPECT_EQ(tally["pending tokens"] > 0, GetParam() > 1);
 }
 

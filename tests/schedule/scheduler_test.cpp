@@ -134,6 +134,17 @@ TEST(Scheduler, PreemptedRequestResumesWithTheSameTokens) {
   EXPECT_EQ(rig.last[2].num_cached_tokens, 0);
 }
 
+// The second needs its third page in the step after the first one's last.
+TEST(Scheduler, NobodyIsPreemptedForPagesThatAnEndingSequenceIsAboutToReturn) {
+  Rig rig(pages_of_four(6));
+  rig.scheduler.add(1, counting(4), {.max_tokens = 5});
+  rig.scheduler.add(2, counting(4, 7), {.max_tokens = 8});
+  rig.scheduler.add(3, counting(1), {.max_tokens = 8});
+  rig.drain();
+  EXPECT_EQ(rig.scheduler.counters().num_preemptions, 0);
+  EXPECT_EQ(rig.output[2], alone(counting(4, 7), 8));
+}
+
 TEST(Scheduler, CacheOfJustTheRightSizeRunsTheWholeBatchTogether) {
   Rig rig(pages_of_four(12));
   for (int32_t id = 0; id < 4; ++id) rig.scheduler.add(id, counting(6, id), {.max_tokens = 7});
