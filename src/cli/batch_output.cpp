@@ -48,11 +48,12 @@ bool answers(const Json& response, const Line& line, const protocol::Prompter& p
     const protocol::Request request = line.request();
     if (custom_id != (request.custom_id ? *request.custom_id : Json())) return false;
     if (request.chat() != nullptr) return response.value("object", Json()) == "chat.completion";
-    if (request.prompts.size() == 1) return has_prompt(response, prompter.prepare(request));
+    const std::vector<protocol::Prompt> prompts = prompter.prepare_each(request);
+    if (prompts.size() == 1) return has_prompt(response, prompts.front());
     const Json& choices = response["choices"];
-    if (!choices.is_array() || choices.size() != request.prompts.size() * request.options.n) return false;
-    for (size_t i = 0; i < request.prompts.size(); ++i) {
-      if (!has_prompt(choices[i * request.options.n], prompter.prepare(request, i))) return false;
+    if (!choices.is_array() || choices.size() != prompts.size() * request.options.n) return false;
+    for (size_t i = 0; i < prompts.size(); ++i) {
+      if (!has_prompt(choices[i * request.options.n], prompts[i])) return false;
     }
     return true;
   } catch (const Error&) {

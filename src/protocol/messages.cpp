@@ -33,6 +33,9 @@ Json normalize_message(const Json& message, const std::string& name) {
   if (!message.is_object()) refuse_type(&message, name, "an object");
   Json normal = Json::object();
   normal["role"] = string_of(find_member(message, "role"), name + ".role");
+  if (!message.contains("content") && (normal["role"] == "system" || normal["role"] == "user")) {
+    refuse_type(nullptr, name + ".content", "a string or an array of text parts");
+  }
   normal["content"] = text_of(find_member(message, "content"), name + ".content");
   for (const auto& [key, value] : message.get_ref<const Json::object_t&>()) {
     if (key == "role" || key == "content" || value.is_null()) continue;
@@ -50,6 +53,8 @@ Json normalize_message(const Json& message, const std::string& name) {
   return normal;
 }
 
+Json& function_of(Json& call) { return call.contains("function") ? call["function"] : call; }
+
 // OpenAI's clients send a past call's arguments as a string of JSON, which a template's tojson would escape again.
 // Returns whether there were any.
 bool parse_tool_arguments(Json& messages) {
@@ -57,7 +62,7 @@ bool parse_tool_arguments(Json& messages) {
   for (size_t i = 0; i < messages.size(); ++i) {
     if (!messages[i].contains("tool_calls")) continue;
     for (Json& call : messages[i]["tool_calls"]) {
-      Json& function = call.contains("function") ? call["function"] : call;
+      Json& function = function_of(call);
       const Json* arguments = find_member(function, "arguments");
       if (arguments == nullptr || !arguments->is_string()) continue;
       const auto& text = arguments->get_ref<const std::string&>();
@@ -111,6 +116,7 @@ class ChatRenderer {
 
   Prompt render(Json messages) const {
     Prompt prompt{.text = template_.render(input(messages))};
+    const bool drops_tools = ignores_tools(messages, prompt.text);
     for (const size_t index : find_dropped(std::move(messages))) {
       const auto& role = (*chat_.messages)[index]["role"].get_ref<const std::string&>();
       if (std::find(openai_roles.begin(), openai_roles.end(), role) == openai_roles.end()) {
@@ -123,18 +129,33 @@ class ChatRenderer {
         prompt.warning = format_text("the chat template leaves messages[{}] ({}) out of the prompt", index, role);
       }
     }
+    if (drops_tools && prompt.warning.empty()) prompt.warning = "the chat template leaves the tools out of the prompt";
     return prompt;
   }
 
+  bool ignores_tools(const Json& messages, const std::string& text) const {
+    if (!chat_.tools || chat_.tools->empty()) return false;
+    ChatTemplate::Input without_tools = input(messages);
+    without_tools.tools = nullptr;
+    try {
+      return template_.render(without_tools) == text;
+    } catch (const Error&) {
+      return false;  // it cannot do without them
+    }
+  }
+
   // Templates trim, escape and cut what they print, so each content is replaced by a mark that survives all that.
-  // The content beside a tool call is not counted, since many templates print the call in its place.
+  // Beside a tool call, its name is marked instead, since many templates print the call in the content's place.
   std::vector<size_t> find_dropped(Json messages) const {
     constexpr std::string_view mark = "TESSERAMESSAGE";
     std::vector<bool> is_missing(messages.size());
     for (size_t i = 0; i < messages.size(); ++i) {
-      auto& content = messages[i]["content"].get_ref<std::string&>();
-      is_missing[i] = !content.empty() && !messages[i].contains("tool_calls");
-      if (is_missing[i]) content = format_text("{}{}X", mark, i);
+      const bool has_calls = messages[i].contains("tool_calls");
+      Json& holder = has_calls ? function_of(messages[i]["tool_calls"][0]) : messages[i];
+      const char* key = has_calls ? "name" : "content";
+      const Json* marked = find_member(holder, key);
+      is_missing[i] = marked != nullptr && *marked != "";
+      if (is_missing[i]) holder[key] = format_text("{}{}X", mark, i);
     }
     std::string text;
     try {

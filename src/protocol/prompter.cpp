@@ -17,8 +17,19 @@ Prompter::Prompter(const std::filesystem::path& folder, const std::optional<std:
   reasons_ = chat_template_->mentions(reasoning_start) || chat_template_->mentions(reasoning_end);
 }
 
-Prompt Prompter::prepare(const Request& request, size_t index, int32_t max_context) const {
-  const PromptSource& source = request.prompts.at(index);
+std::vector<Prompt> Prompter::prepare_each(const Request& request, int32_t max_context) const {
+  std::vector<Prompt> prompts;
+  prompts.reserve(request.prompts.size());
+  for (const PromptSource& source : request.prompts) prompts.push_back(prompt_of(source, request, max_context));
+  return prompts;
+}
+
+Prompt Prompter::prepare(const Request& request, int32_t max_context) const {
+  if (request.prompts.size() != 1) refuse("prompt", "only one prompt can be given here. Make a request for each.");
+  return prompt_of(request.prompts.front(), request, max_context);
+}
+
+Prompt Prompter::prompt_of(const PromptSource& source, const Request& request, int32_t max_context) const {
   if (const auto* ids = std::get_if<std::vector<int32_t>>(&source)) {
     if (request.add_special_tokens.value_or(false)) {
       fail("add_special_tokens does not apply to a prompt of token ids. Put the special tokens among the ids.");

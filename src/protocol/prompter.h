@@ -1,7 +1,6 @@
 // Turns a request's prompt into token ids. It needs the tokenizer's files alone: no weights or config.json.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <limits>
@@ -36,12 +35,15 @@ class Prompter {
   // Whether the model may reason between <think> and </think>.
   bool reasons() const { return reasons_; }
 
-  // Of `request.prompts[index]`. A text that is plainly longer than `max_context` tokens is refused without being
-  // tokenized.
-  Prompt prepare(const Request& request, size_t index = 0,
-                 int32_t max_context = std::numeric_limits<int32_t>::max()) const;
+  // A text that is plainly longer than `max_context` tokens is refused without being tokenized.
+  std::vector<Prompt> prepare_each(const Request& request,
+                                   int32_t max_context = std::numeric_limits<int32_t>::max()) const;
+  // The same for a request that must have one prompt.
+  Prompt prepare(const Request& request, int32_t max_context = std::numeric_limits<int32_t>::max()) const;
 
  private:
+  Prompt prompt_of(const PromptSource& source, const Request& request, int32_t max_context) const;
+
   std::optional<Tokenizer> tokenizer_;
   std::optional<ChatTemplate> chat_template_;
   ToolFormat tool_format_ = ToolFormat::none;

@@ -352,6 +352,9 @@ std::vector<PromptSource> prompts_of(const Json& body, Route route) {
   const Json* messages = find_member(body, "messages");
   if (route == Route::chat && messages == nullptr) refuse("messages", "messages is missing. This route needs it.");
   if (route == Route::completions && prompt == nullptr) refuse("prompt", "prompt is missing. This route needs it.");
+  if (prompt == nullptr && messages == nullptr && body.contains("body")) {
+    fail("the request is wrapped as for OpenAI's Batch API. Move the fields of body up, and drop method and url.");
+  }
   if ((prompt == nullptr) == (messages == nullptr)) {
     fail("the request has {}. Give one of them.",
          prompt == nullptr ? "neither prompt nor messages" : "both prompt and messages");

@@ -107,10 +107,15 @@ bool Answer::finished() const {
 
 Chunks Answer::take_chunks(std::string_view model_name) {
   const std::scoped_lock lock(state_->mutex);
-  state_->is_announced = false;
-  return {.objects = state_->writer.chunks(state_->transcript.completion(), model_name),
-          .finished = state_->transcript.finished(),
-          .failure = state_->failure()};
+  Chunks chunks{.objects = state_->writer.chunks(state_->transcript.completion(), model_name)};
+  state_->is_announced = state_->writer.is_behind();
+  if (state_->writer.is_behind()) {
+    if (state_->listener.on_change) state_->listener.on_change();
+  } else {
+    chunks.finished = state_->transcript.finished();
+    chunks.failure = state_->failure();
+  }
+  return chunks;
 }
 
 std::string Answer::response(std::string_view model_name) {
@@ -221,10 +226,9 @@ PreparedRequest Responder::prepare(Request request) const {
   check_options(request.options);
   const Chat* chat = request.chat();
   PreparedRequest prepared;
-  std::vector<Prompt> prompts;
-  for (size_t i = 0; i < request.prompts.size(); ++i) {
-    prompts.push_back(prompter_.prepare(request, i, engine_.memory_plan().limits.max_context));
-    prepared.generations_.push_back(generation_request(prompts.back().token_ids, request.options, defaults_));
+  std::vector<Prompt> prompts = prompter_.prepare_each(request, engine_.memory_plan().limits.max_context);
+  for (const Prompt& prompt : prompts) {
+    prepared.generations_.push_back(generation_request(prompt.token_ids, request.options, defaults_));
     validate(prepared.generations_.back(), chat != nullptr);
   }
   check_repetition(request, prepared.generations_);

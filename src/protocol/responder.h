@@ -22,8 +22,8 @@ class Compiler;
 
 namespace tessera::protocol {
 
-// Either may be empty. They are called on the responder's thread, or on one that cancels, so they must be quick, and
-// must not call the answer or the responder. Neither is called once the Answer has been destroyed.
+// Either may be empty. They are called on the responder's thread, or on one that reads or cancels, so they must be
+// quick, and must not call the answer or the responder. Neither is called once the Answer has been destroyed.
 struct Listener {
   // The answer is over or, if the request asked for a stream, has grown for the first time since take_chunks().
   std::function<void()> on_change;
@@ -44,6 +44,7 @@ class Answer {
   bool finished() const;
 
   // OpenAI's chunks for all that is new, without waiting. Nothing queues for a slow reader: its chunks are longer.
+  // A long backlog of log-probabilities comes in parts, with a call of on_change after each.
   // `model_name` stands in for a request without `model`.
   Chunks take_chunks(std::string_view model_name);
 

@@ -17,6 +17,8 @@ namespace {
 
 using Reports = std::span<const TokenReport>;
 
+constexpr size_t max_listed_tokens = 1024;
+
 // File names and command lines may hold any bytes, and errors quote them.
 std::string line_of(const Json& response) { return response.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
@@ -44,6 +46,10 @@ std::string call_id(uint64_t bits) {
 // The part of a growing text that has not been sent.
 std::string unsent(const std::string& text, size_t& num_sent) {
   return text.substr(std::exchange(num_sent, text.size()));
+}
+
+Reports echoed_of(const Choice& choice, const Options& options) {
+  return options.echo && options.logprobs ? Reports(choice.prompt_logprobs) : Reports();
 }
 
 Json usage_of(const Completion& completion) {
@@ -248,24 +254,23 @@ std::vector<Json> ResponseWriter::new_deltas(const Reply& reply, size_t index, C
   return deltas;
 }
 
-std::vector<Json> ResponseWriter::new_pieces(const Choice& choice, size_t index, Cursor& cursor) const {
+std::vector<Json> ResponseWriter::new_pieces(const Choice& choice, size_t index, Cursor& cursor) {
   const bool is_chat = request_.chat() != nullptr;
-  const bool is_over = !choice.finish_reason.empty();
-  const bool reports_tokens =
-      (request_.options.logprobs || request_.return_token_ids) && choice.token_ids.size() > cursor.num_tokens;
+  const size_t num_tokens = std::min(num_unlisted(choice, cursor), allowance_);
+  const bool is_over = !choice.finish_reason.empty() && num_tokens == num_unlisted(choice, cursor);
+  allowance_ -= num_tokens;
   std::vector<Json> pieces;
   if (is_chat) {
     for (Json& delta : new_deltas(choice.reply, index, cursor)) {
       pieces.push_back(piece_of(index, "delta", std::move(delta)));
     }
-    if (pieces.size() == (cursor.opened ? 0 : 1) && reports_tokens) {
-      pieces.push_back(piece_of(index, "delta", Json::object()));
-    }
+    const bool has_only_role = pieces.size() == (cursor.opened ? 0 : 1);
+    if (has_only_role && num_tokens > 0) pieces.push_back(piece_of(index, "delta", Json::object()));
   } else if (const std::string text = unsent(choice.reply.content, cursor.content_bytes);
-             !text.empty() || reports_tokens || is_over) {
+             !text.empty() || num_tokens > 0 || is_over) {
     pieces.push_back(piece_of(index, "text", text));
   }
-  if (!pieces.empty() && (reports_tokens || !is_chat)) add_new_tokens(choice, cursor, pieces.back());
+  if (num_tokens > 0) add_tokens(choice, num_tokens, cursor, pieces.back());
   if (is_over) {
     if (is_chat) pieces.push_back(piece_of(index, "delta", Json::object()));
     pieces.back()["finish_reason"] = choice.finish_reason;
@@ -274,18 +279,25 @@ std::vector<Json> ResponseWriter::new_pieces(const Choice& choice, size_t index,
   return pieces;
 }
 
-void ResponseWriter::add_new_tokens(const Choice& choice, Cursor& cursor, Json& piece) const {
-  const size_t first = std::exchange(cursor.num_tokens, choice.token_ids.size());
+size_t ResponseWriter::num_unlisted(const Choice& choice, const Cursor& cursor) const {
+  if (!request_.options.logprobs && !request_.return_token_ids) return 0;
+  return echoed_of(choice, request_.options).size() + choice.token_ids.size() - cursor.num_listed;
+}
+
+// Lists the next `count` tokens.
+void ResponseWriter::add_tokens(const Choice& choice, size_t count, Cursor& cursor, Json& piece) const {
+  const Reports prompt = echoed_of(choice, request_.options);
+  Reports echoed = prompt.subspan(std::min(cursor.num_listed, prompt.size()));
+  echoed = echoed.first(std::min(count, echoed.size()));
+  const size_t first = cursor.num_listed - std::min(cursor.num_listed, prompt.size());
+  const auto ids = std::span(choice.token_ids).subspan(first, count - echoed.size());
+  cursor.num_listed += count;
   if (const auto& num_top = request_.options.logprobs) {
     const LogprobWriter writer(tokenizer_, *num_top);
-    const Reports prompt = request_.options.echo ? Reports(choice.prompt_logprobs) : Reports();
-    const Reports echoed = prompt.subspan(std::exchange(cursor.num_prompt_logprobs, prompt.size()));
-    const Reports generated = Reports(choice.logprobs).subspan(first);
+    const Reports generated = Reports(choice.logprobs).subspan(first, ids.size());
     piece["logprobs"] = request_.chat() ? writer.for_chat(generated) : writer.for_completion(echoed, generated);
   }
-  if (request_.return_token_ids) {
-    piece["token_ids"] = std::vector(choice.token_ids.begin() + static_cast<ptrdiff_t>(first), choice.token_ids.end());
-  }
+  if (request_.return_token_ids) piece["token_ids"] = std::vector(ids.begin(), ids.end());
 }
 
 // What is said of a choice's prompt, once: by the response, or by the choice where that is vLLM's way or prompts
@@ -312,7 +324,7 @@ std::string ResponseWriter::whole(const Completion& completion, std::string_view
         request_.chat() ? piece_of(i, "message", message(choice.reply, i)) : piece_of(i, "text", choice.reply.content);
     piece["finish_reason"] = choice.finish_reason;
     Cursor cursor;
-    add_new_tokens(choice, cursor, piece);
+    add_tokens(choice, num_unlisted(choice, cursor), cursor, piece);
     add_prompt(completion, i, response, piece);
     response["choices"].push_back(std::move(piece));
   }
@@ -322,6 +334,7 @@ std::string ResponseWriter::whole(const Completion& completion, std::string_view
 std::vector<std::string> ResponseWriter::chunks(const Completion& completion, std::string_view model_name) {
   std::vector<std::string> lines;
   cursors_.resize(completion.choices.size());
+  allowance_ = max_listed_tokens;
   if (num_closed_ == cursors_.size()) return lines;
   for (size_t i = 0; i < cursors_.size(); ++i) {
     const Choice& choice = completion.choices[i];
@@ -361,8 +374,6 @@ std::string error_response(const Failure& failure, std::string_view request_text
 }
 
 std::string tokenize_response(const Request& request, const Prompter& prompter, std::optional<int32_t> max_model_len) {
-  if (request.prompts.size() > 1)
-    refuse("prompt", "one prompt is tokenized at a time. Make a request for each prompt.");
   Prompt prompt = prompter.prepare(request);
   if (std::holds_alternative<std::vector<int32_t>>(request.prompts.front())) {
     prompt.text = text_of(prompt.token_ids, "prompt", tokenizer_of(prompter));

@@ -23,8 +23,11 @@ class ResponseWriter {
   // OpenAI's chat.completion for a chat, else its text_completion.
   std::string whole(const Completion& completion, std::string_view model_name) const;
 
-  // The chunks for what `completion` has gained since the last call.
+  // The chunks for what `completion` has gained since the last call. They list the ids and log-probabilities of at most
+  // 1,024 tokens, so that no call is long.
   std::vector<std::string> chunks(const Completion& completion, std::string_view model_name);
+  // Whether the last call reached that limit, and may have left some.
+  bool is_behind() const { return allowance_ == 0; }
 
  private:
   // How much of a choice has been written.
@@ -35,16 +38,16 @@ class ResponseWriter {
     size_t content_bytes = 0;
     size_t num_calls = 0;
     size_t argument_bytes = 0;  // of the last of those calls
-    size_t num_tokens = 0;
-    size_t num_prompt_logprobs = 0;
+    size_t num_listed = 0;      // tokens, those of an echoed prompt first
   };
 
   Json envelope(std::string_view model_name, bool is_chunk) const;
   Json message(const Reply& reply, size_t index) const;
   Json tool_call(const ToolCall& call, size_t index, size_t call_index) const;
   std::vector<Json> new_deltas(const Reply& reply, size_t index, Cursor& cursor) const;
-  std::vector<Json> new_pieces(const Choice& choice, size_t index, Cursor& cursor) const;
-  void add_new_tokens(const Choice& choice, Cursor& cursor, Json& piece) const;
+  std::vector<Json> new_pieces(const Choice& choice, size_t index, Cursor& cursor);
+  size_t num_unlisted(const Choice& choice, const Cursor& cursor) const;
+  void add_tokens(const Choice& choice, size_t count, Cursor& cursor, Json& piece) const;
   void add_prompt(const Completion& completion, size_t index, Json& response, Json& piece) const;
 
   const Request& request_;
@@ -53,6 +56,7 @@ class ResponseWriter {
   int64_t created_;
   std::vector<Cursor> cursors_;
   size_t num_closed_ = 0;
+  size_t allowance_ = 1;  // tokens that this call of `chunks` may still list
 };
 
 // {"error": {...}}, with the custom_id of `request_text` if that much of it can be read.

@@ -12,13 +12,15 @@ namespace tessera::protocol {
 
 inline constexpr int32_t space_hi_id = 256;  // " Hi", which only decoding uses
 inline constexpr int32_t bos_id = 257;
+inline constexpr int32_t tool_calls_id = 258;  // "[TOOL_CALLS]"
 
 // Ids 0 to 255 are the bytes. <s> opens a text, and decoding drops a text's first space.
 inline std::string byte_tokenizer_json() {
   std::string bytes;
   for (int byte = 0; byte < 256; ++byte) bytes += format_text(R"("<0x{0:02X}>": {0}, )", byte);
   return R"({
-    "added_tokens": [{"id": 257, "content": "<s>", "special": true}],
+    "added_tokens": [{"id": 257, "content": "<s>", "special": true},
+                     {"id": 258, "content": "[TOOL_CALLS]", "special": true}],
     "post_processor": {"type": "TemplateProcessing", "special_tokens": {"<s>": {"ids": [257]}},
       "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}]},
     "decoder": {"type": "Sequence", "decoders": [

@@ -3,11 +3,15 @@
 
 #include <gmock/gmock.h>
 
+#include <cstdlib>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/scratch_folder.h"
 #include "protocol/byte_tokenizer.h"
-#include "protocol/responder.h"
+#include "protocol/generation.h"
+#include "protocol/response.h"
+#include "text/reply_parser.h"
 
 namespace tessera::protocol {
 namespace {
@@ -85,12 +89,20 @@ TEST(Request, HarmlessAndNeutralFieldsAreAccepted) {
 
 TEST(Request, BadFieldIsRefusedByName) {
   const std::pair<std::string, const char*> cases[] = {
-      {R"("n": 2)", "n is not supported"},
-      {R"("logprobs": 0)", "logprobs is not supported"},
-      {R"("prompt_logprobs": 0)", "prompt_logprobs is not supported"},
+      {R"("n": 0)", "n is 0"},
+      {R"("logprobs": true)", "logprobs is true"},
+      {R"("prompt_logprobs": 21)", "prompt_logprobs is 21"},
+      {R"("top_logprobs": 1)", "top_logprobs needs messages"},
+      {R"("presence_penalty": 3)", "presence_penalty is 3"},
+      {R"("stream": true)", "stream needs the server"},
+      {R"("stream_options": {})", "needs stream"},
+      {R"("response_format": {"type": "json_schema"})", "json_schema.schema is missing"},
+      {R"("structured_outputs": {"regex": "a", "choice": ["a"]})", "more than one"},
+      {R"("structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"})", "both constrain"},
+      {R"("structured_outputs": {"regex": "a"}, "ignore_eos": true)", "ignore_eos cannot"},
       {R"("min_p": 0.1)", "min_p is not supported"},
-      {R"("logit_bias": {"1": 1})", "logit_bias is not supported"},
-      {R"("tool_choice": "required")", "tool_choice is not supported"},
+      {R"("logit_bias": {"1x": 1})", "key '1x'"},
+      {R"("tool_choice": "required")", "tool_choice needs messages"},
       {R"("max_token": 1)", "'max_token' is not a field"},
       {R"("max_tokens": 0)", "max_tokens is 0"},
       {R"("max_tokens": 1.5)", "max_tokens is 1.5"},
@@ -119,7 +131,7 @@ TEST(Request, BadFieldIsRefusedByName) {
 TEST(Request, BadPromptIsRefusedWithItsPlace) {
   const std::pair<const char*, const char*> cases[] = {
       {"", "neither prompt nor messages"},
-      {R"("prompt": ["a", "b"])", "a request for each prompt"},
+      {R"("prompt": ["a", 1])", "prompt[1] is 1"},
       {R"("prompt": [1, 4294967297])", "prompt[1] is 4294967297"},
       {R"("prompt": 1)", "prompt is 1"},
       {R"("prompt": "\ud800")", "line 1 is not valid JSON"},
@@ -129,12 +141,145 @@ TEST(Request, BadPromptIsRefusedWithItsPlace) {
       {R"("messages": [{"role": "user", "content": [{"type": "image_url"}]}])", "content[0] is of type 'image_url'"},
       {R"("messages": [{"role": "assistant", "tool_calls": [1]}])", "messages[0].tool_calls must be"},
       {R"("messages": [], "tools": [1])", "tools[0] is 1"},
-      {R"("messages": [], "tools": [{}], "tool_choice": "none")", "tool_choice is not supported"},
+      {R"("messages": [], "tool_choice": "required")", "has no tools"},
+      {R"("messages": [], "tool_choice": "any")", "tool_choice must be"},
+      {R"("messages": [], "top_logprobs": 1)", "needs logprobs"},
+      {R"("messages": [{"role": "user", "contents": "a"}])", "messages[0].content is missing"},
+      {R"("url": "/v1/completions", "body": {"prompt": "a"})", "Move the fields of body"},
+      {R"("messages": [], "echo": true)", "echo needs a prompt"},
+      {R"("n": 128, "prompt": [[1], [1], [1], [1], [1], [1], [1], [1], [1]])", "1152 choices"},
       {R"("messages": [], "chat_template_kwargs": {"tools": []})", "cannot set tools"},
   };
   for (const auto& [fields, message] : cases) EXPECT_THAT(refusal_of(fields), HasSubstr(message));
   EXPECT_THAT(error_of([] { parse_request("[]", "line 7"); }), HasSubstr("line 7 is an array"));
   EXPECT_THAT(error_of([] { parse_request(std::string(max_request_bytes + 1, ' '), "line 7"); }), HasSubstr("32 MiB"));
+}
+
+TEST(Request, RoutesListUnknownFieldsButRefuseUnsupportedOnes) {
+  const auto parse_chat = [](const std::string& fields) { return parse_request("{" + fields + "}", "", Route::chat); };
+  EXPECT_THAT(parse_chat(R"("messages": [], "mine": 1, "stream": true, "stream_options": {"x": 1})").unknown_fields,
+              ElementsAre("mine", "stream_options.x"));
+  for (const auto& [fields, param] : {std::pair{R"("prompt": "a")", "messages"},
+                                      {R"("messages": [], "guided_json": {})", "guided_json"},
+                                      {R"("messages": [], "top_p": 2)", "top_p"}}) {
+    try {
+      parse_chat(fields);
+      ADD_FAILURE() << fields;
+    } catch (const Error& error) {
+      EXPECT_EQ(failure_of(error).param, param);
+    }
+  }
+  EXPECT_EQ(failure_of(std::bad_alloc()).status, 500);
+}
+
+TEST(Prompt, ReasoningEffortReachesATemplateThatHasASettingForIt) {
+  const std::string source = "{{ reasoning_effort, enable_thinking }}";
+  EXPECT_EQ(render(source, user_says_a, R"(, "reasoning_effort": "low")").text, "('low', True)");
+  EXPECT_EQ(render(source, user_says_a, R"(, "reasoning_effort": "none")").text, "('none', False)");
+  EXPECT_EQ(render(prints_turns, user_says_a, R"(, "reasoning_effort": "none")").text, "user:a;");
+  EXPECT_THAT(error_of([] { render(prints_turns, user_says_a, R"(, "reasoning_effort": "low")"); }),
+              HasSubstr("no setting for reasoning_effort"));
+}
+
+TEST(Tools, SchemaTypesAnArgumentThatComesBare) {
+  const Tool tool{"f", std::make_shared<const Json>(parse_json(R"({"properties": {
+    "text": {"type": "string"}, "count": {"type": "integer"}, "listed": {"enum": ["1", "2"]},
+    "optional": {"anyOf": [{"$ref": "#/$defs/text"}, {"type": "null"}]}, "loop": {"$ref": "#/$defs/loop"}},
+    "$defs": {"text": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}})",
+                                                               "the schema"))};
+  std::string values;
+  for (const char* name : {"text", "count", "listed", "optional", "loop", "unknown"}) {
+    values += ParameterType(&tool, name).to_json("1") + ParameterType(&tool, name).to_json("None") + ' ';
+  }
+  EXPECT_EQ(values, R"("1""None" 1"None" "1""None" "1"null 1null 1null )");
+}
+
+// Published templates are the truth about each format: what one prints for a turn must parse back to that turn.
+class PublishedTemplates : public testing::Test {
+ protected:
+  void SetUp() override {
+    const char* corpus = std::getenv("TESSERA_CORPUS");
+    if (corpus == nullptr || *corpus == 0) GTEST_SKIP() << "TESSERA_CORPUS is not set";
+    templates_ = std::filesystem::path(corpus) / "chat_templates";
+    model_.write("tokenizer.json", byte_tokenizer_json());
+    model_.write("tokenizer_config.json", R"({"bos_token": "<s>", "eos_token": "</s>"})");
+  }
+
+  Prompter prompter(const std::string& name) const { return Prompter(model_.path(), templates_ / (name + ".jinja")); }
+
+  // What the template prints for `turn` between the generation prompt and the end token, parsed.
+  static Reply round_trip(const Prompter& prompter, const std::string& turn, const std::string& more) {
+    const std::string opening = more + R"("messages": [)" + user_says_a;
+    const Request request = parse(opening + "]");
+    const std::string prompt = prompter.prepare(request).text;
+    std::string text = prompter.prepare(parse(opening + ", " + turn + R"(], "add_generation_prompt": false)")).text;
+    // QwQ's generation prompt ends with a <think> that its past turns lack.
+    const std::string shared = prompt.substr(0, prompt.rfind("<think>"));
+    text.erase(text.begin(), std::mismatch(text.begin(), text.end(), shared.begin(), shared.end()).first);
+    text.resize(std::min({text.find("<|im_end|>"), text.find("<|eot_id|>"), text.find("</s>"), text.size()}));
+    ReplyParser parser(std::make_shared<const ReplySyntax>(reply_syntax(request, prompter, prompt)));
+    Reply reply;
+    parser.push(text, reply);
+    parser.finish(reply);
+    return reply;
+  }
+
+  ScratchFolder model_;
+  std::filesystem::path templates_;
+};
+
+TEST_F(PublishedTemplates, ToolCallsParseBackAndOtherFormatsAreUnknown) {
+  using enum ToolFormat;
+  const std::map<std::string, ToolFormat> formats = {{"NousResearch-Hermes-3-Llama-3.1-8B-tool_use", hermes},
+                                                     {"Qwen-QwQ-32B", hermes},
+                                                     {"Qwen-Qwen2.5-7B-Instruct", hermes},
+                                                     {"Qwen-Qwen3-0.6B", hermes},
+                                                     {"Qwen3-Instruct-2507", hermes},
+                                                     {"Qwen3-Coder", qwen3_coder},
+                                                     {"meta-llama-Llama-3.1-8B-Instruct", llama3},
+                                                     {"meta-llama-Llama-3.2-3B-Instruct", llama3},
+                                                     {"mistralai-Mistral-Nemo-Instruct-2407", mistral},
+                                                     {"Mistral-Small-3.2-24B-Instruct-2506", mistral_args}};
+  const std::string tools = R"("tools": [{"type": "function", "function": {"name": "f", "description": "d",
+    "parameters": {"type": "object", "properties": {"s": {"type": "string", "description": "d"},
+                                                    "id": {"type": "string", "description": "d"}}}}}], )";
+  const std::string arguments = R"({"s": " 北\"}\n<b>\n", "id": "42", "n": 42, "b": true, "o": {"k": [1.5, null]}})";
+  const auto call = [](const std::string& given) {
+    return R"({"id": "call00001", "type": "function", "function": {"name": "f", "arguments": )" + given + "}}";
+  };
+  size_t num_known = 0;
+  for (const auto& file : std::filesystem::directory_iterator(templates_)) {
+    const std::string name = file.path().stem();
+    SCOPED_TRACE(name);
+    const Prompter model = prompter(name);
+    ASSERT_EQ(model.tool_format(), formats.contains(name) ? formats.at(name) : none);
+    if (model.tool_format() == none) continue;
+    ++num_known;
+    Reply expected{.tool_calls = {{"f", arguments}}};
+    std::string calls = call(arguments);
+    if (model.tool_format() != llama3) {
+      expected.tool_calls.push_back({"f", "{}"});
+      calls += ", " + call("{}");
+    }
+    EXPECT_EQ(round_trip(model, R"({"role": "assistant", "tool_calls": [)" + calls + "]}", tools), expected);
+  }
+  EXPECT_EQ(num_known, formats.size());
+}
+
+TEST_F(PublishedTemplates, RenderedPromptSaysWhetherTheReplyReasons) {
+  const auto state = [&](const std::string& name, const std::string& thinks) {
+    const Request request = parse(
+        format_text(R"("messages": [{}], "chat_template_kwargs": {{"enable_thinking": {}}})", user_says_a, thinks));
+    const Prompter model = prompter(name);
+    return reply_syntax(request, model, model.prepare(request).text).reasoning;
+  };
+  EXPECT_EQ(state("Qwen-Qwen3-0.6B", "true"), Reasoning::possible);
+  EXPECT_EQ(state("Qwen-Qwen3-0.6B", "false"), Reasoning::off);
+  EXPECT_EQ(state("Qwen-QwQ-32B", "true"), Reasoning::open);
+  EXPECT_EQ(state("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "true"), Reasoning::open);
+  EXPECT_EQ(state("Qwen-Qwen2.5-7B-Instruct", "true"), Reasoning::off);
+  EXPECT_EQ(round_trip(prompter("Qwen-Qwen3-0.6B"), R"({"role": "assistant", "reasoning": "r", "content": "c"})", ""),
+            (Reply{.reasoning = "r", .content = "c"}));
 }
 
 TEST(Prompt, ChatHasOneBosAndSoHasText) {
@@ -186,7 +331,7 @@ TEST(Prompt, TemplateSeesTheRequestsSettings) {
                 .text,
             "(False, False, None)");
   const Message turns[] = {{"user", "a"}};
-  EXPECT_EQ(prompter_with(source).prepare({.prompt = chat_of(turns, R"({"enable_thinking": 1})")}).text,
+  EXPECT_EQ(prompter_with(source).prepare({.prompts = {chat_of(turns, R"({"enable_thinking": 1})")}}).text,
             "(True, 1, None)");
 }
 
@@ -201,6 +346,10 @@ TEST(Prompt, NoMessageIsDroppedSilently) {
   const std::string misspelt = R"({"role": "usr", "content": "a"})";
   EXPECT_THAT(error_of([&] { render(users_only, user + misspelt); }), HasSubstr("messages[1] has the role 'usr'"));
   EXPECT_EQ(render(prints_turns, misspelt).text, "usr:a;");
+  EXPECT_THAT(render(prints_turns, user_says_a, R"(, "tools": [{"name": "f"}])").warning,
+              HasSubstr("leaves the tools"));
+  EXPECT_THAT(render(prints_turns, R"({"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]})").warning,
+              HasSubstr("messages[0] (assistant)"));
 }
 
 TEST(Prompt, WhatCannotBeTokenizedSaysWhy) {
@@ -213,18 +362,19 @@ TEST(Prompt, WhatCannotBeTokenizedSaysWhy) {
   EXPECT_THAT(error_of([] { render("", user_says_a); }), HasSubstr("no chat template"));
   EXPECT_THAT(error_of([] { render(prints_turns, ""); }), HasSubstr("messages is empty"));
   const Prompter prompter = prompter_with(prints_turns);
-  EXPECT_THAT(error_of([&] { prompter.prepare({.prompt = std::string(1000, 'a')}, 8); }),
-              HasSubstr("context's 8 tokens"));
+  EXPECT_THAT(error_of([&] { prompter.prepare({.prompts = {std::string(1000, 'a')}}, 8); }),
+              HasSubstr("maximum context length is 8 tokens"));
   const Message turns[] = {{"user", "caf\xe9"}};
-  EXPECT_THAT(error_of([&] { prompter.prepare({.prompt = chat_of(turns)}); }), HasSubstr("UTF-8"));
+  EXPECT_THAT(error_of([&] { prompter.prepare({.prompts = {chat_of(turns)}}); }), HasSubstr("UTF-8"));
   EXPECT_THAT(error_of([] { check_options({.stop = {"caf\xe9"}}); }), HasSubstr("UTF-8"));
 }
 
 // Without the two members that differ each time.
 std::string steady_response(const std::string& fields, const std::string& id_prefix) {
-  const Completion completion{
-      .prompt_token_ids = {1, 2}, .token_ids = {3}, .text = "é\n", .num_cached_tokens = 1, .finish_reason = "length"};
-  Json response = parse_json(completion_response(parse(fields), completion, "m"), "the response");
+  const Completion completion{.prompts = {{1, 2}},
+                              .choices = {{.token_ids = {3}, .reply = {.content = "é\n"}, .finish_reason = "length"}},
+                              .num_cached_tokens = 1};
+  Json response = parse_json(ResponseWriter(parse(fields), {}).whole(completion, "m"), "the response");
   EXPECT_THAT(response["id"].get<std::string>(), StartsWith(id_prefix));
   EXPECT_GT(response["created"].get<int64_t>(), 1'700'000'000);
   response.erase("id");
@@ -247,16 +397,23 @@ TEST(Response, HasOpenAisShape) {
 }
 
 TEST(Response, ErrorKeepsTheCustomIdAndIsAlwaysJson) {
-  EXPECT_EQ(error_response("no", R"({"custom_id": "a", "n": 2})"),
+  EXPECT_EQ(error_response({.message = "no"}, R"({"custom_id": "a", "n": 2})"),
             R"({"custom_id":"a","error":{"message":"no","type":"invalid_request_error","param":null,"code":null}})");
-  EXPECT_THAT(error_response("caf\xe9\n", "{"), StartsWith("{\"error\":{\"message\":\"caf\uFFFD\\n\""));
+  EXPECT_THAT(error_response({.message = "caf\xe9\n"}, "{"), StartsWith("{\"error\":{\"message\":\"caf\uFFFD\\n\""));
+}
+
+TEST(Response, DetokenizeSpellsOutEveryToken) {
+  const Prompter prompter = prompter_with("x");
+  EXPECT_EQ(detokenize_response(R"({"model": "m", "tokens": [257, 97]})", prompter), R"({"prompt":"<s>a"})");
+  EXPECT_THAT(error_of([&] { detokenize_response(R"({"tokens": [259]})", prompter); }), HasSubstr("id 259"));
+  EXPECT_THAT(error_of([&] { detokenize_response("{}", prompter); }), HasSubstr("tokens is missing"));
 }
 
 TEST(Response, TokenizeGivesTextAndTokens) {
   const Prompter prompter = prompter_with("x");
   EXPECT_EQ(tokenize_response(parse(R"("prompt": "a")"), prompter), R"({"text":"a","tokens":[257,97]})");
   EXPECT_EQ(tokenize_response(parse(R"("prompt": [257, 97])"), prompter), R"({"text":"<s>a","tokens":[257,97]})");
-  EXPECT_THAT(error_of([&] { tokenize_response(parse(R"("prompt": [258])"), prompter); }), HasSubstr("id 258"));
+  EXPECT_THAT(error_of([&] { tokenize_response(parse(R"("prompt": [259])"), prompter); }), HasSubstr("id 259"));
   EXPECT_THAT(tokenize_response(parse(R"("messages": [)" + std::string(user_says_a) + "]"), prompter),
               HasSubstr(R"("warning":"the chat template leaves messages[0])"));
 }

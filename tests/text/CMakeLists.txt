@@ -1,4 +1,4 @@
-tessera_test(text SOURCES streaming_test.cpp tokenizer_test.cpp USES tessera_text)
+tessera_test(text SOURCES reply_test.cpp streaming_test.cpp tokenizer_test.cpp USES tessera_text)
 
 add_executable(tokenizer_driver tokenizer_driver.cpp)
 target_compile_options(tokenizer_driver PRIVATE -O1)
