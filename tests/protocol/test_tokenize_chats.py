@@ -55,7 +55,8 @@ def test_published_templates_match_and_warn_of_exactly_what_they_drop(tessera, c
                 continue
             assert ours.get("text") == text, (path.name, ours)
             assert ours["tokens"] == tokenizer.apply_chat_template(attempt, **settings)["input_ids"], path.name
-            drops = any(message["content"] not in text for message in messages)
+            has_call = "北京" in text or json.dumps("北京")[1:-1] in text
+            drops = any(message["content"] not in text for message in messages) or not has_call or "A city" not in text
             assert ("warning" in ours) == drops, path.name
             outcomes.add(drops)
             break
