@@ -12,7 +12,7 @@ if(TESSERA_CUDA)
 endif()
 
 # Each layer may use only those before it.
-set(layers base text checkpoint ops cpu cuda model schedule runner engine protocol cli)
+set(layers base text grammar checkpoint ops cpu cuda model schedule runner engine protocol server cli)
 foreach(layer IN LISTS layers)
   add_subdirectory(src/${layer})
 endforeach()

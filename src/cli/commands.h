@@ -9,6 +9,8 @@
 
 #include "engine/options.h"
 #include "protocol/request.h"
+#include "server/server.h"
+#include "text/reply.h"
 
 namespace tessera::cli {
 
@@ -20,6 +22,7 @@ inline constexpr int exit_bad_requests = 3;
 struct ModelArguments {
   std::string name;  // a folder or a hub id
   std::optional<std::filesystem::path> chat_template;
+  std::optional<ToolFormat> tool_format;
   EngineOptions engine;
 };
 
@@ -53,6 +56,7 @@ void check_bench_arguments(const BenchArguments& arguments, const EngineOptions&
 int run(const ModelArguments& model, const AnswerArguments& answer, const RunArguments& arguments);
 int chat(const ModelArguments& model, const AnswerArguments& answer);
 int batch(const ModelArguments& model, const BatchArguments& arguments);
+int serve(const ModelArguments& model, server::Options options);
 int tokenize(const ModelArguments& model);
 int info(const ModelArguments& model, bool json);
 int bench(const ModelArguments& model, const BenchArguments& arguments, bool json);

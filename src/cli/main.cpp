@@ -2,6 +2,7 @@
 #include <CLI/CLI.hpp>
 #include <charconv>
 #include <csignal>
+#include <cstdlib>
 #include <functional>
 #include <new>
 
@@ -31,6 +32,42 @@ int32_t positive(std::string_view text) {
   const auto value = number<int32_t>(text);
   if (value < 1) throw CLI::ValidationError(format_text("must be at least 1, but is {}", value));
   return value;
+}
+
+int32_t not_negative(std::string_view text) {
+  const auto value = number<int32_t>(text);
+  if (value < 0) throw CLI::ValidationError(format_text("must be 0 or more, but is {}", value));
+  return value;
+}
+
+uint16_t port(std::string_view text) {
+  const auto value = number<int32_t>(text);
+  if (value < 0 || value > 65535) throw CLI::ValidationError(format_text("must be 0 to 65535, but is {}", value));
+  return value;
+}
+
+server::Clock::duration seconds(std::string_view text) {
+  const auto value = number<double>(text);
+  if (!(value > 0 && value <= 86400)) {
+    throw CLI::ValidationError(format_text("must be above 0 and at most 86400 seconds, but is {}", text));
+  }
+  return std::chrono::duration_cast<server::Clock::duration>(std::chrono::duration<double>(value));
+}
+
+// A browser's Origin header is compared with it exactly.
+std::string origin(std::string_view text) {
+  const size_t scheme_end = text.find("://");
+  if (text != "*" && (scheme_end == text.npos || text.find_first_of("/*, ", scheme_end + 3) != text.npos)) {
+    throw CLI::ValidationError(format_text("must be * or like https://example.com, with no path, but is '{}'", text));
+  }
+  return std::string(text);
+}
+
+// An empty key is usually a secret that went missing, and must not leave the server open.
+void check_api_key(std::string_view key) {
+  if (key.empty() || !std::ranges::all_of(key, [](char c) { return c > ' ' && c <= '~'; })) {
+    fail("--api-key or TESSERA_API_KEY must be printable ASCII without spaces, and not empty. For no key, set neither");
+  }
 }
 
 std::string device(std::string_view text) {
@@ -96,13 +133,15 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
   engine.value("--device", "DEVICE", "auto (the GPU, if there is one), cpu, cuda or cuda:N",
                into(options.device, device));
   engine.value("--dtype", "TYPE", "auto (follow the checkpoint), bf16, fp16 or fp32", text_into(options.dtype));
-  engine.value("--max-context", "N", "Tokens in a prompt and its answer; default: the most that fit",
+  engine.value("--max-context,--max-model-len", "N", "Tokens in a prompt and its answer; default: the most that fit",
                into(options.max_context, number<int32_t>));
-  engine.value("--max-batch", "N", "Requests that run at once", into(options.max_batch, number<int32_t>));
+  engine.value("--max-batch,--max-num-seqs", "N", "Requests that run at once",
+               into(options.max_batch, number<int32_t>));
   engine.value("--max-step-tokens", "N", "Tokens computed in one step; longer prompts are split",
                into(options.max_step_tokens, number<int32_t>));
   engine.value("--kv-tokens", "N", "Size of the KV cache, in tokens", into(options.kv_tokens, number<int64_t>));
-  engine.value("--memory-fraction", "X", "Share of the device's free memory that may be used; default: 0.9",
+  engine.value("--memory-fraction,--gpu-memory-utilization", "X",
+               "Share of the device's free memory that may be used; default: 0.9",
                into(options.memory_fraction, number<double>));
   engine.value("--page-size", "N", "Tokens in a page of the KV cache", into(options.page_size, number<int32_t>));
   engine.value("--threads", "N", "CPU threads; default: one per core", into(options.threads, number<int32_t>));
@@ -110,7 +149,11 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
   engine.flag("--no-cuda-graphs", "Launch each kernel by itself", options.cuda_graphs, false);
   engine.flag("--random-weights", "Use seeded weights, made from config.json alone", options.random_weights);
   engine.refuse({"--quantize", "--kv-dtype", "--attention-window", "--deterministic", "--draft", "--draft-tokens",
-                 "--adapter", "--max-beam-width", "--tp", "--pp", "--devices"});
+                 "--adapter", "--max-beam-width", "--pp", "--devices"});
+  const auto one_gpu = [](const std::string& text) {
+    if (positive(text) != 1) throw CLI::ValidationError("this version of Tessera runs on one GPU; give 1");
+  };
+  engine.value("--tp,--tensor-parallel-size", "N", "", one_gpu)->group("");
 }
 
 void add_answer_flags(CLI::App& command, AnswerArguments& arguments) {
@@ -149,9 +192,11 @@ class CommandLine {
  private:
   CLI::App& add_command(const char* name, const char* help, const std::function<int()>& action);
   CLI::Option* add_template_flag(CLI::App& command);
+  void add_tool_format_flag(CLI::App& command);
   void add_run();
   void add_chat();
   void add_batch();
+  void add_serve();
   void add_tokenize();
   void add_info();
   void add_bench();
@@ -162,6 +207,7 @@ class CommandLine {
   AnswerArguments answer_;
   RunArguments run_;
   BatchArguments batch_;
+  server::Options serve_;
   BenchArguments bench_;
   bool json_ = false;
 };
@@ -174,6 +220,7 @@ CommandLine::CommandLine() {
   add_run();
   add_chat();
   add_batch();
+  add_serve();
   add_tokenize();
   add_info();
   add_bench();
@@ -188,13 +235,17 @@ void CommandLine::parse(int argc, char** argv) {
     throw CLI::ValidationError(format_text("'{}' is not a command of this version", argv[1]));
   }
   app_.parse(argc, argv);
-  if (!action_) throw CLI::ValidationError("a command is needed: run, chat, batch, tokenize, info or bench");
+  if (!action_) throw CLI::ValidationError("a command is needed: run, chat, batch, serve, tokenize, info or bench");
   try {
     check_options(model_.engine);
     check_bench_arguments(bench_, model_.engine);
     if (app_.got_subcommand("run") || app_.got_subcommand("chat")) {
       protocol::check_options(answer_.options);
       protocol::chat_of({}, answer_.template_variables);
+    }
+    if (app_.got_subcommand("serve")) {
+      if (const char* key = std::getenv("TESSERA_API_KEY"); key != nullptr && !serve_.api_key) serve_.api_key = key;
+      if (serve_.api_key) check_api_key(*serve_.api_key);
     }
   } catch (const Error& error) {
     throw CLI::ValidationError(error.what());
@@ -214,6 +265,18 @@ CLI::Option* CommandLine::add_template_flag(CLI::App& command) {
   return Section(command, "Options")
       .value("--chat-template", "FILE", "A Jinja template to use instead of the model's",
              text_into(model_.chat_template));
+}
+
+void CommandLine::add_tool_format_flag(CLI::App& command) {
+  const auto read = [this](const std::string& name) {
+    try {
+      model_.tool_format = tool_format_named(name);
+    } catch (const Error& error) {
+      throw CLI::ValidationError(error.what());
+    }
+  };
+  Section(command, "Options")
+      .value("--tool-format", "NAME", "How the model writes tool calls; default: as its template does", read);
 }
 
 void CommandLine::add_run() {
@@ -244,9 +307,36 @@ void CommandLine::add_batch() {
   options.value("--output", "FILE", "A new file for the responses; default: standard output", text_into(batch_.output));
   options.flag("--resume", "Go on after the last whole line of the output", batch_.resume)->needs("--output");
   add_template_flag(command);
+  add_tool_format_flag(command);
   add_engine_flags(command, model_.engine);
   command.footer(
       R"(A request: {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32, "custom_id": "a"})");
+}
+
+void CommandLine::add_serve() {
+  CLI::App& command = add_command("serve", "Serve OpenAI's API over HTTP", [this] { return serve(model_, serve_); });
+  add_template_flag(command);
+  add_tool_format_flag(command);
+  const Section options(command, "Server");
+  options.value("--host", "ADDRESS", "Default: 127.0.0.1. 0.0.0.0 is every address", text_into(serve_.http.host));
+  options.value("--port", "N", "Default: 8000. 0 takes a free one", into(serve_.http.port, port));
+  options.value("--api-key", "KEY", "What clients must send; default: TESSERA_API_KEY, or none",
+                text_into(serve_.api_key));
+  options.value("--served-model-name", "NAME", "The model's name in the API; default: MODEL",
+                text_into(serve_.model_name));
+  options
+      .value("--allow-origin", "ORIGIN", "Let web pages of this origin, or * for any, use the API; may be repeated",
+             [this](const std::string& text) { serve_.allowed_origins.push_back(origin(text)); })
+      ->take_all();
+  options.value("--max-queue", "N", "Sequences that may wait beyond the batch; default: 1024",
+                into(serve_.max_queue, not_negative));
+  options.value("--client-timeout", "SECONDS", "Drop a client that stops sending or reading; default: 30",
+                into(serve_.http.client_timeout, seconds));
+  options.value("--stall-timeout", "SECONDS", "Fail /health when a step takes this long; default: 60",
+                into(serve_.stall_timeout, seconds));
+  options.value("--drain-timeout", "SECONDS", "Time for open requests after SIGTERM; default: 30",
+                into(serve_.drain_timeout, seconds));
+  add_engine_flags(command, model_.engine);
 }
 
 void CommandLine::add_tokenize() {
@@ -284,7 +374,11 @@ int parse_and_execute(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     const auto chosen = line.app().get_subcommands();
     const std::string command = chosen.empty() ? "" : chosen.front()->get_name() + " ";
-    print_error(format_text("{}. See `tessera {}--help`.", without_full_stop(error.what()), command));
+    const bool split_prompt = command == "run " && dynamic_cast<const CLI::ExtrasError*>(&error) != nullptr &&
+                              !chosen.front()->remaining().empty() &&
+                              !chosen.front()->remaining().front().starts_with('-');
+    print_error(format_text("{}. {}See `tessera {}--help`.", without_full_stop(error.what()),
+                            split_prompt ? "Quote a prompt of several words. " : "", command));
     return exit_bad_command_line;
   }
   return line.execute();

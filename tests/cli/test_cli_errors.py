@@ -30,7 +30,7 @@ def test_the_manual_lists_every_flag(cli, request):
         ("", "a command is needed"),
         ("generate M", "'generate' is not a command"),
         ("run", "MODEL"),
-        ("run M two words", "words"),
+        ("run M two words", "words. Quote a prompt"),
         ("run M hi --colour", "--colour"),
         ("run M hi --max-tokens", "--max-tokens"),
         ("run M hi --max-tokens 0", "max_tokens"),
