@@ -1,6 +1,7 @@
 // What a reply can be held to.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -57,6 +58,8 @@ struct Grammar {
   // marker too, the reply either opens with that and goes on so, or is the answer alone. Either may be a special token.
   std::string reasoning_start;
   std::string reasoning_end;
+
+  std::optional<ToolCalls> or_calls;  // which may come in place of the answer
 };
 
 }  // namespace tessera::grammar

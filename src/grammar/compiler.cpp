@@ -1,0 +1,178 @@
+// Hands the vocabulary and each grammar's EBNF to xgrammar, and wraps its matcher.
+#include "grammar/compiler.h"
+
+#include <xgrammar/compiler.h>
+#include <xgrammar/matcher.h>
+
+#include <algorithm>
+#include <future>
+#include <list>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "base/format.h"
+#include "grammar/ebnf.h"
+#include "grammar/utf8_guard.h"
+
+namespace tessera::grammar {
+namespace {
+
+constexpr size_t max_grammar_bytes = 1'000'000;
+constexpr size_t max_cached_grammars = 64;
+
+class Matcher final : public TokenConstraint {
+ public:
+  Matcher(xgrammar::GrammarMatcher matcher, std::shared_ptr<const Utf8Guard> guard, Utf8Guard::State state)
+      : matcher_(std::move(matcher)), guard_(std::move(guard)), state_(state) {}
+
+  std::unique_ptr<TokenConstraint> clone() const override {
+    return std::make_unique<Matcher>(matcher_.Fork(), guard_, state_);
+  }
+
+  void fill_mask(std::span<uint32_t> mask) override {
+    const std::span<const uint32_t> unbroken = guard_->mask(state_);
+    int64_t num_words = std::ssize(unbroken);
+    words_.resize(num_words);
+    DLTensor tensor{.data = words_.data(),
+                    .device = {kDLCPU, 0},
+                    .ndim = 1,
+                    .dtype = xgrammar::GetBitmaskDLType(),
+                    .shape = &num_words};
+    matcher_.FillNextTokenBitmask(&tensor);
+    uint32_t any = 0;
+    for (size_t i = 0; i < mask.size(); ++i) {
+      mask[i] = i < unbroken.size() ? words_[i] & unbroken[i] : 0;
+      any |= mask[i];
+    }
+    if (any == 0) fail("no token of this model can continue the grammar. Check that its rules can be completed.");
+  }
+
+  bool accept(int32_t token) override {
+    const Utf8Guard::State next = guard_->after(state_, token);
+    if (next == Utf8Guard::broken || !matcher_.AcceptToken(token)) return false;
+    state_ = next;
+    return true;
+  }
+
+  bool is_finished() const override { return matcher_.IsTerminated(); }
+
+ private:
+  xgrammar::GrammarMatcher matcher_;
+  std::shared_ptr<const Utf8Guard> guard_;
+  Utf8Guard::State state_;
+  std::vector<uint32_t> words_;
+};
+
+// Different grammars give different keys.
+class Key {
+ public:
+  explicit Key(const Grammar& grammar) : text(std::to_string(grammar.answer.index()) + ' ') {
+    add({grammar.reasoning_start, grammar.reasoning_end});
+    std::visit([this](const auto& answer) { add_answer(answer); }, grammar.answer);
+    text += '|';
+    if (grammar.or_calls) add_answer(*grammar.or_calls);
+  }
+
+  std::string text;
+
+ private:
+  void add(std::initializer_list<std::string_view> parts) {
+    for (const std::string_view part : parts) text += format_text("{}:{}", part.size(), part);
+  }
+  void add_answer(const JsonObject&) {}
+  void add_answer(const JsonSchema& json) { add({json.schema}); }
+  void add_answer(const Regex& regex) { add({regex.pattern}); }
+  void add_answer(const Ebnf& ebnf) { add({ebnf.rules}); }
+  void add_answer(const Choice& choice) {
+    for (const std::string& option : choice.options) add({option});
+  }
+  void add_answer(const ToolCalls& calls) {
+    add({calls.before, calls.separator, calls.after, calls.parallel ? "many" : "one",
+         calls.arguments == ToolCalls::Arguments::xml ? "xml" : "json"});
+    for (const ToolCall& tool : calls.tools) add({tool.name, tool.before, tool.schema, tool.after});
+  }
+};
+
+}  // namespace
+
+struct Compiler::State {
+  using Compiled = std::shared_future<xgrammar::CompiledGrammar>;
+
+  void read_vocabulary() {
+    int32_t num_ids = tokenizer.num_ids();
+    for (const int32_t id : end_tokens) num_ids = std::max(num_ids, id + 1);
+    std::vector<std::string> spellings(num_ids);
+    for (int32_t id = 0; id < num_ids; ++id) {
+      if (std::ranges::count(end_tokens, id) != 0) continue;
+      if (!tokenizer.is_special(id)) {
+        spellings[id] = tokenizer.bytes_of(id);
+      } else if (const std::string_view text = *tokenizer.token_of(id); !text.empty()) {
+        special_tokens.push_back({std::string(text), id});
+      }
+    }
+    guard = std::make_shared<Utf8Guard>(spellings);
+    // No character holds this byte, so only a rule that names a special token can match it.
+    for (const SpecialToken& token : special_tokens) spellings[token.id] = "\xFF";
+    const xgrammar::TokenizerInfo vocabulary(spellings, xgrammar::VocabType::RAW, num_ids, end_tokens);
+    // A mask is worked out when a reply first needs it: most of a large grammar's never are.
+    compiler.emplace(vocabulary, /*max_threads=*/1, /*cache_enabled=*/false, /*max_memory_bytes=*/-1,
+                     /*enable_dynamic_compilation=*/true);
+  }
+
+  xgrammar::CompiledGrammar compile(const Grammar& grammar) {
+    const EbnfText ebnf = write_ebnf(grammar, special_tokens);
+    try {
+      return compiler->CompileGrammar(ebnf.rules, ebnf.root);
+    } catch (const std::runtime_error& error) {
+      fail("the grammar is refused: {:.300}", error.what());
+    }
+  }
+
+  Tokenizer tokenizer;
+  std::vector<int32_t> end_tokens;
+
+  std::once_flag vocabulary_is_read;
+  std::shared_ptr<const Utf8Guard> guard;
+  std::vector<SpecialToken> special_tokens;
+  std::optional<xgrammar::GrammarCompiler> compiler;
+
+  std::mutex mutex;
+  std::list<std::pair<std::string, Compiled>> recent;  // the most recently used first; refusals too
+};
+
+Compiler::Compiler(Tokenizer tokenizer, std::vector<int32_t> end_tokens)
+    : state_(new State{.tokenizer = std::move(tokenizer), .end_tokens = std::move(end_tokens)}) {}
+
+Compiler::~Compiler() = default;
+
+std::unique_ptr<TokenConstraint> Compiler::compile(const Grammar& grammar) const {
+  State& state = *state_;
+  std::string key = Key(grammar).text;
+  if (key.size() > max_grammar_bytes) {
+    fail("the grammar or its schemas are longer than {}. Shorten them.", format_bytes(max_grammar_bytes));
+  }
+  std::call_once(state.vocabulary_is_read, [&] { state.read_vocabulary(); });
+
+  // The first to ask compiles, outside the lock, and others who ask for the same grammar wait for it.
+  std::packaged_task<xgrammar::CompiledGrammar()> task;
+  State::Compiled compiled;
+  {
+    const std::scoped_lock lock(state.mutex);
+    const auto known = std::ranges::find_if(state.recent, [&](const auto& entry) { return entry.first == key; });
+    if (known != state.recent.end()) {
+      state.recent.splice(state.recent.begin(), state.recent, known);
+    } else {
+      task = decltype(task)([&] { return state.compile(grammar); });
+      state.recent.emplace_front(std::move(key), task.get_future());
+      if (state.recent.size() > max_cached_grammars) state.recent.pop_back();
+    }
+    compiled = state.recent.front().second;
+  }
+  if (task.valid()) task();
+  // A model without end tokens has no other way to stop than at the first place where it may.
+  xgrammar::GrammarMatcher matcher(compiled.get(), std::nullopt, state.end_tokens.empty());
+  return std::make_unique<Matcher>(std::move(matcher), state.guard, Utf8Guard::whole);
+}
+
+}  // namespace tessera::grammar

@@ -1,0 +1,3 @@
+add_executable(grammar_driver grammar_driver.cpp)
+target_compile_options(grammar_driver PRIVATE -O1)
+target_link_libraries(grammar_driver PRIVATE tessera_grammar)
