@@ -154,7 +154,7 @@ class ChatRenderer {
       Json& holder = has_calls ? function_of(messages[i]["tool_calls"][0]) : messages[i];
       const char* key = has_calls ? "name" : "content";
       const Json* marked = find_member(holder, key);
-      is_missing[i] = marked != nullptr && *marked != "";
+      is_missing[i] = marked != nullptr && marked->is_string() && !marked->get_ref<const std::string&>().empty();
       if (is_missing[i]) holder[key] = format_text("{}{}X", mark, i);
     }
     std::string text;

@@ -27,14 +27,20 @@ void ReplyParser::push(std::string_view piece, Reply& reply) {
   }
 }
 
+// After a call, text that is held back is a tag or another call that was cut short, unless content led up to it.
 void ReplyParser::finish(Reply& reply) {
   ended_ = true;
-  push("", reply);
   if (call_is_open_) {
-    if (reply.tool_calls.back().arguments.empty()) reply.tool_calls.back().arguments = "{}";
-  } else if (state_ != State::reasoning && state_ != State::after_call && !done()) {
-    give_up_call(reply);
-    if (reply.tool_calls.empty()) reply.content += spaces_;
+    if (state_ == State::parameter) reply.tool_calls.back().arguments += '}';
+    close_call(reply);
+  } else if (reply.tool_calls.empty()) {
+    push("", reply);
+    if (state_ != State::reasoning && !done()) {
+      give_up_call(reply);
+      reply.content += spaces_;
+    }
+  } else if (state_ == State::content && !reply.content.empty()) {
+    push("", reply);
   }
   state_ = State::done;
 }

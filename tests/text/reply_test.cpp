@@ -118,6 +118,15 @@ TEST(ReplyParser, Qwen3CoderWritesStringsBare) {
                R"(||f({"s": " \"é\"\n", "b": true})g({}))");
 }
 
+TEST(ReplyParser, TagsThatAreCutShortAfterACallAreNotContent) {
+  for (const std::string end : {"</tool_c", "</tool_call>\n<tool_", R"(</tool_call><tool_call>{"name": ")"}) {
+    expect_reply({.tool_format = hermes}, R"(<tool_call>{"name": "f"})" + end, "||f({})");
+  }
+  expect_reply({.tool_format = hermes}, R"(<tool_call>{"name": "f"}</tool_call>a <)", "|a <|f({})");
+  expect_reply({.tool_format = qwen3_coder}, "<tool_call><function=f><parameter=a>1</parameter></func",
+               R"(||f({"a": 1}))");
+}
+
 TEST(ReplyParser, ArgumentsStreamAndOneCallMayBeAll) {
   EXPECT_EQ(parse({.tool_format = hermes}, {R"(<tool_call>{"name": "f", "arguments": {"a": "lo)"}, false),
             R"(||f({"a": "lo))");
