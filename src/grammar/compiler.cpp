@@ -5,6 +5,7 @@
 #include <xgrammar/matcher.h>
 
 #include <algorithm>
+#include <ctime>
 #include <future>
 #include <list>
 #include <mutex>
@@ -20,6 +21,17 @@ namespace {
 
 constexpr size_t max_grammar_bytes = 1'000'000;
 constexpr size_t max_cached_grammars = 64;
+
+// Masks are made on the thread that serves every reply, and a very ambiguous grammar makes them slow. A reply has
+// this much processor time in hand, and each token earns some back.
+constexpr double max_credit_seconds = 2;
+constexpr double credit_seconds_per_token = 0.05;
+
+double thread_seconds() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
 
 class Matcher final : public TokenConstraint {
  public:
@@ -39,7 +51,11 @@ class Matcher final : public TokenConstraint {
                     .ndim = 1,
                     .dtype = xgrammar::GetBitmaskDLType(),
                     .shape = &num_words};
+    const double start = thread_seconds();
     matcher_.FillNextTokenBitmask(&tensor);
+    credit_seconds_ =
+        std::min(credit_seconds_ + credit_seconds_per_token, max_credit_seconds) - (thread_seconds() - start);
+    if (credit_seconds_ < 0) fail("the grammar is too slow to follow: too many of its alternatives are open at once.");
     uint32_t any = 0;
     for (size_t i = 0; i < mask.size(); ++i) {
       mask[i] = i < unbroken.size() ? words_[i] & unbroken[i] : 0;
@@ -62,6 +78,7 @@ class Matcher final : public TokenConstraint {
   std::shared_ptr<const Utf8Guard> guard_;
   Utf8Guard::State state_;
   std::vector<uint32_t> words_;
+  double credit_seconds_ = max_credit_seconds;
 };
 
 // Different grammars give different keys.
@@ -120,10 +137,20 @@ struct Compiler::State {
                      /*enable_dynamic_compilation=*/true);
   }
 
+  std::unique_ptr<TokenConstraint> start(const xgrammar::CompiledGrammar& compiled) const {
+    // A model without end tokens has no other way to stop than at the first place where it may.
+    xgrammar::GrammarMatcher matcher(compiled, std::nullopt, /*terminate_without_stop_token=*/end_tokens.empty());
+    return std::make_unique<Matcher>(std::move(matcher), guard, Utf8Guard::whole);
+  }
+
   xgrammar::CompiledGrammar compile(const Grammar& grammar) {
     const EbnfText ebnf = write_ebnf(grammar, special_tokens);
     try {
-      return compiler->CompileGrammar(ebnf.rules, ebnf.root);
+      xgrammar::CompiledGrammar compiled = compiler->CompileGrammar(ebnf.rules, ebnf.root);
+      // A grammar that cannot even start is refused now.
+      std::vector<uint32_t> mask(guard->mask(Utf8Guard::whole).size());
+      start(compiled)->fill_mask(mask);
+      return compiled;
     } catch (const std::runtime_error& error) {
       fail("the grammar is refused: {:.300}", error.what());
     }
@@ -170,9 +197,7 @@ std::unique_ptr<TokenConstraint> Compiler::compile(const Grammar& grammar) const
     compiled = state.recent.front().second;
   }
   if (task.valid()) task();
-  // A model without end tokens has no other way to stop than at the first place where it may.
-  xgrammar::GrammarMatcher matcher(compiled.get(), std::nullopt, state.end_tokens.empty());
-  return std::make_unique<Matcher>(std::move(matcher), state.guard, Utf8Guard::whole);
+  return state.start(compiled.get());
 }
 
 }  // namespace tessera::grammar

@@ -15,6 +15,8 @@ namespace {
 
 constexpr size_t max_user_ebnf_bytes = 100'000;
 constexpr int max_user_ebnf_depth = 64;
+// xgrammar writes out each of these as up to 256 rules.
+constexpr int max_user_ebnf_counts = 200;
 
 // Runs `write`, and says in an Error what it was writing.
 template <class Write>
@@ -74,6 +76,9 @@ void check_plain_ebnf(std::string_view ebnf) {
     name.clear();
     depth += byte == '(' ? 1 : byte == ')' ? -1 : 0;
     if (depth > max_user_ebnf_depth) fail("it has groups more than {} deep. Simplify it.", max_user_ebnf_depth);
+  }
+  if (std::ranges::count(marks, '{') > max_user_ebnf_counts) {
+    fail("it has more than {} counted repetitions. Simplify it.", max_user_ebnf_counts);
   }
   if (marks.find("(=") != std::string::npos) fail("it has a lookahead, which is not supported.");
   if (marks.find("]::=") != std::string::npos) fail("it has options on a rule, which are not supported.");

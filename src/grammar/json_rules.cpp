@@ -61,11 +61,22 @@ class SchemaWriter {
 
  private:
   // The rule is written later, so that recursive and deep schemas need no recursion here.
-  Item value(const Terms& terms) {
+  Item value(Terms terms) {
+    // All the places that only refer to one definition share its rules.
+    for (Term& term : terms) {
+      const auto is_note = [](const auto& entry) {
+        return entry.first == "$ref" || entry.first == "description" || entry.first == "title" ||
+               entry.first == "default";
+      };
+      const Json* target = schema_.reference(*term.node);
+      if (target != nullptr && std::ranges::all_of(term.node->get_ref<const Json::object_t&>(), is_note)) {
+        term.node = target;
+      }
+    }
     const auto [entry, is_new] = values_.try_emplace(terms);
     if (is_new) {
       entry->second = rules_.add();
-      unwritten_.push_back(terms);
+      unwritten_.push_back(std::move(terms));
     }
     return entry->second;
   }

@@ -9,6 +9,7 @@
 namespace tessera::grammar {
 namespace {
 
+constexpr size_t max_alternatives = 5000;
 constexpr size_t max_ebnf_bytes = 4'000'000;
 
 Item character_class(const Characters& characters) {
@@ -70,6 +71,9 @@ Item Rules::add(std::vector<Sequence> alternatives) {
 void Rules::extend(const Item& rule, Sequence alternative) {
   for (const Item& item : alternative) num_bytes_ += item.ebnf.size();
   if (num_bytes_ > max_ebnf_bytes) fail("it needs more than {} of rules. Simplify it.", format_bytes(max_ebnf_bytes));
+  if (rules_[rule.rule].alternatives.size() == max_alternatives) {
+    fail("it has more than {} options in one choice or `enum`. Shorten that.", max_alternatives);
+  }
   rules_[rule.rule].alternatives.push_back(std::move(alternative));
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <functional>
 #include <nlohmann/json.hpp>
 
 #include "base/format.h"
@@ -28,6 +29,12 @@ bool is_names(const Json& value) {
 bool is_type(const Json& value) {
   return value.is_string() && is_among(value.get_ref<const std::string&>(),
                                        {"null", "boolean", "integer", "number", "string", "array", "object"});
+}
+
+// By address, which spares comparing each value of an enum with all the others.
+bool is_element(const Json& value, const Json& array) {
+  const auto& elements = array.get_ref<const Json::array_t&>();
+  return std::less_equal()(elements.data(), &value) && std::less()(&value, elements.data() + elements.size());
 }
 
 // Unlike ==, it does not mind the order of keys.
@@ -293,7 +300,9 @@ bool Schema::validates(const Json& node, const Json& value) const {
   const auto equals = [&](const Json* other) { return are_equal(*other, value, budget_); };
   if (!allows_type(node, type_of(value))) return false;
   if (const Json* constant = find(node, "const"); constant != nullptr && !equals(constant)) return false;
-  if (find(node, "enum") != nullptr && std::ranges::none_of(list(node, "enum"), equals)) return false;
+  if (const Json* options = find(node, "enum"); options != nullptr && !is_element(value, *options)) {
+    if (std::ranges::none_of(list(node, "enum"), equals)) return false;
+  }
   if (!holds(reference(node)) || !std::ranges::all_of(list(node, "allOf"), holds)) return false;
   if (find(node, "anyOf") != nullptr && std::ranges::none_of(list(node, "anyOf"), holds)) return false;
   if (find(node, "oneOf") != nullptr && std::ranges::count_if(list(node, "oneOf"), holds) != 1) return false;

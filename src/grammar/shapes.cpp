@@ -38,6 +38,15 @@ Shape in_doubt(Shape shape, const Term& term) {
 
 bool is_doubted(const Shape& shape) { return shape.doubt.has_value(); }
 
+// The keyword to blame when a node makes too many shapes.
+std::string_view splitting_keyword(const Json& node) {
+  for (const char* keyword :
+       {"oneOf", "if", "not", "dependencies", "dependentRequired", "dependentSchemas", "allOf", "$ref"}) {
+    if (node.contains(keyword)) return keyword;
+  }
+  return "anyOf";
+}
+
 std::vector<const Json*> listed_values(const Schema& schema, const Json& node) {
   const Json* constant = schema.find(node, "const");
   return constant != nullptr ? std::vector{constant} : schema.list(node, "enum");
@@ -69,7 +78,7 @@ std::vector<const Shape*> ShapeFinder::find(const Terms& terms) {
   }
   if (missed == nullptr && likely.empty()) missed = doubted;
   if (missed != nullptr) {
-    schema_.refuse(*missed->doubt->node, missed->doubt->keyword,
+    schema_.refuse(*missed->doubt->owner, missed->doubt->keyword,
                    "no grammar rules out exactly the values that match there. Use `anyOf`, or a distinct `const`.");
   }
   return likely.empty() ? unlikely : likely;
@@ -170,8 +179,11 @@ Shapes ShapeFinder::apply(Shapes shapes, const Term& term) {
   Shapes result;
   for (Shape& shape : shapes) {
     schema_.budget().spend(steps_to_copy(shape));
-    append(result, term.negated ? reject(shape, term) : require(std::move(shape), *term.node), *term.node,
-           term.negated ? term.keyword : "allOf");
+    if (term.negated) {
+      append(result, reject(shape, term), *term.owner, term.keyword);
+    } else {
+      append(result, require(std::move(shape), *term.node), *term.node, splitting_keyword(*term.node));
+    }
   }
   return result;
 }
@@ -191,17 +203,19 @@ Shapes ShapeFinder::require(Shape shape, const Json& node) {
 
   if (const Json* test = schema_.find(node, "if")) {
     Shapes either = apply(apply(shapes, {test}), {schema_.find(node, "then")});
-    append(either, apply(apply(std::move(shapes), {test, true, "if"}), {schema_.find(node, "else")}), node, "if");
+    append(either, apply(apply(std::move(shapes), {test, true, &node, "if"}), {schema_.find(node, "else")}), node,
+           "if");
+    std::erase_if(either, [&](const Shape& way) { return is_empty(way); });
     shapes = std::move(either);
   }
   if (kind == Kind::object) {
     for (const auto& [name, asked] : schema_.dependencies(node)) {
-      shapes = require_dependency(shapes, name, *asked);
-      append(shapes, {}, node, "dependencies");
+      shapes = require_dependency(shapes, node, name, *asked);
+      append(shapes, {}, node, splitting_keyword(node));
     }
   }
   const Json* negated = schema_.find(node, "not");
-  return negated == nullptr ? std::move(shapes) : apply(std::move(shapes), {negated, true, "not"});
+  return negated == nullptr ? std::move(shapes) : apply(std::move(shapes), {negated, true, &node, "not"});
 }
 
 // False if nothing is left.
@@ -259,7 +273,7 @@ Shapes ShapeFinder::require_one_of(const Shapes& shapes, const Json& node) {
     Shapes only = apply(shapes, {option});
     for (const Json* other : options) {
       if (std::ranges::all_of(only, [](const Shape& shape) { return shape.kind == Kind::listed; })) break;
-      if (other != option) only = apply(std::move(only), {other, true, "oneOf"});
+      if (other != option) only = apply(std::move(only), {other, true, &node, "oneOf"});
     }
     if (std::ranges::all_of(only, is_doubted)) {
       for (Shape& shape : only) shape.is_missed = true;
@@ -269,15 +283,29 @@ Shapes ShapeFinder::require_one_of(const Shapes& shapes, const Json& node) {
   return result;
 }
 
-Shapes ShapeFinder::require_dependency(const Shapes& shapes, const std::string& name, const Json& asked) {
+Shapes ShapeFinder::require_dependency(const Shapes& shapes, const Json& node, const std::string& name,
+                                       const Json& asked) {
+  const auto is_met = [&](const Shape& shape) {
+    if (!asked.is_array()) return apply({shape}, {&asked, true, &node, splitting_keyword(node)}).empty();
+    return std::none_of(asked.begin(), asked.end(), [&](const Json& other) {
+      Shape without = shape;
+      schema_.budget().spend(steps_to_copy(shape));
+      return set_presence(without, other.get<std::string>(), Presence::absent);
+    });
+  };
   Shapes result;
   for (const Shape& shape : shapes) {
     schema_.budget().spend(2 * steps_to_copy(shape));
+    // Shapes that open alike are followed side by side, so none is split without need.
+    if (shape.kind == Kind::listed || is_met(shape)) {
+      result.push_back(shape);
+      continue;
+    }
     if (Shape without = shape; set_presence(without, name, Presence::absent)) result.push_back(std::move(without));
     Shape with = shape;
-    if (shape.kind == Kind::listed || !set_presence(with, name, Presence::required)) continue;
+    if (!set_presence(with, name, Presence::required)) continue;
     if (!asked.is_array()) {
-      append(result, apply({std::move(with)}, {&asked}), asked, "dependencies");
+      std::ranges::move(apply({std::move(with)}, {&asked}), std::back_inserter(result));
     } else if (std::all_of(asked.begin(), asked.end(), [&](const Json& other) {
                  return set_presence(with, other.get<std::string>(), Presence::required);
                })) {
@@ -303,7 +331,7 @@ Shapes ShapeFinder::reject(const Shape& shape, const Term& term) {
     }
   }
   Shapes broken = break_own_keywords(shape, term);
-  append(broken, break_logic(shape, term), node, term.keyword);
+  append(broken, break_logic(shape, term), *term.owner, term.keyword);
   const size_t num_doubted = std::erase_if(broken, is_doubted);
   std::erase_if(broken, [&](const Shape& way) { return is_empty(way); });
   if (num_doubted > 0) broken.push_back(in_doubt(shape, term));
@@ -350,7 +378,7 @@ Shapes ShapeFinder::break_own_keywords(const Shape& shape, const Term& term) con
       Shape& way = add_way();
       way.min_size = std::max<int64_t>(way.min_size, 1);
       way.leading_items.resize(1);
-      add_term(way.leading_items[0], {first, true, term.keyword});
+      add_term(way.leading_items[0], {first, true, term.owner, term.keyword});
       add_way().doubt = term;
     }
   } else {
@@ -362,7 +390,7 @@ Shapes ShapeFinder::break_own_keywords(const Shape& shape, const Term& term) con
       for (const Json* child : schema_.property_schemas(node, shape.properties[i].name)) {
         Property& property = add_way().properties[i];
         property.presence = Presence::required;
-        add_term(property.terms, {child, true, term.keyword});
+        add_term(property.terms, {child, true, term.owner, term.keyword});
       }
     }
     if (has("properties") || has("patternProperties") || has("additionalProperties") || has("propertyNames") ||
@@ -375,9 +403,9 @@ Shapes ShapeFinder::break_own_keywords(const Shape& shape, const Term& term) con
 
 Shapes ShapeFinder::break_logic(const Shape& shape, const Term& term) {
   const Json& node = *term.node;
-  const auto negation = [&](const Json* child) { return Term{child, true, term.keyword}; };
+  const auto negation = [&](const Json* child) { return Term{child, true, term.owner, term.keyword}; };
   Shapes ways = apply({shape}, negation(schema_.reference(node)));
-  const auto add_ways = [&](Shapes more) { append(ways, std::move(more), node, term.keyword); };
+  const auto add_ways = [&](Shapes more) { append(ways, std::move(more), *term.owner, term.keyword); };
   for (const Json* part : schema_.list(node, "allOf")) add_ways(apply({shape}, negation(part)));
   for (const char* keyword : {"anyOf", "oneOf"}) {
     if (schema_.find(node, keyword) == nullptr) continue;

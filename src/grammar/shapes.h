@@ -15,7 +15,9 @@ namespace tessera::grammar {
 struct Term {
   const Json* node;
   bool negated = false;
-  std::string_view keyword;  // the one that asks for the negation
+  // What asks for the negation.
+  const Json* owner = nullptr;
+  std::string_view keyword;
 
   auto operator<=>(const Term&) const = default;
 };
@@ -81,7 +83,7 @@ class ShapeFinder {
   Shapes require(Shape shape, const Json& node);
   bool require_own_keywords(Shape& shape, const Json& node) const;
   Shapes require_one_of(const Shapes& shapes, const Json& node);
-  Shapes require_dependency(const Shapes& shapes, const std::string& name, const Json& asked);
+  Shapes require_dependency(const Shapes& shapes, const Json& node, const std::string& name, const Json& asked);
   Shapes reject(const Shape& shape, const Term& term);
   Shapes break_own_keywords(const Shape& shape, const Term& term) const;
   Shapes break_logic(const Shape& shape, const Term& term);
