@@ -153,7 +153,7 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
   const auto one_gpu = [](const std::string& text) {
     if (positive(text) != 1) throw CLI::ValidationError("this version of Tessera runs on one GPU; give 1");
   };
-  engine.value("--tp,--tensor-parallel-size", "N", "", one_gpu)->group("");
+  engine.value("--tp,--tensor-parallel-size", "N", "GPUs to use; only 1 is supported", one_gpu);
 }
 
 void add_answer_flags(CLI::App& command, AnswerArguments& arguments) {
@@ -374,9 +374,8 @@ int parse_and_execute(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     const auto chosen = line.app().get_subcommands();
     const std::string command = chosen.empty() ? "" : chosen.front()->get_name() + " ";
-    const bool split_prompt = command == "run " && dynamic_cast<const CLI::ExtrasError*>(&error) != nullptr &&
-                              !chosen.front()->remaining().empty() &&
-                              !chosen.front()->remaining().front().starts_with('-');
+    const std::vector<std::string> extra = line.app().remaining(true);
+    const bool split_prompt = command == "run " && !extra.empty() && !extra.front().starts_with('-');
     print_error(format_text("{}. {}See `tessera {}--help`.", without_full_stop(error.what()),
                             split_prompt ? "Quote a prompt of several words. " : "", command));
     return exit_bad_command_line;
