@@ -106,13 +106,14 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        """A server that still runs must stop cleanly, which also brings out a sanitizer's findings."""
+        """A server that still runs must stop cleanly."""
         try:
             if self.process.poll() is None:
                 self.process.terminate()
                 eventually(lambda: "Finishing" in self.log() or self.process.poll() is not None)
                 self.process.terminate()
                 assert self.wait() == 0, self.log()
+            assert "Sanitizer" not in self.log()
         finally:
             self.process.kill()
             self.process.stdin.close()

@@ -271,6 +271,9 @@ def test_http_1_0_gets_a_stream_without_chunks(server, short_text):
 
 def test_the_server_outlives_a_shortage_of_descriptors(serve):
     server = serve()
+    # UBSan needs descriptors of its own when it first meets a type.
+    assert server.post(COMPLETIONS, SHORT).status == 200
+    server.wait_until_idle()
     resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (32, 32))
     connections = [server.connect().post(COMPLETIONS, SHORT) for _ in range(60)]
     for connection in connections:

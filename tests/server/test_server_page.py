@@ -138,7 +138,7 @@ def test_markup_from_the_model_or_the_user_stays_text(server, browser):
 def test_a_real_model_answers_on_the_page(smol, browser):
     """TESSERA_SCREENSHOT=docs/chat.png renews the README's picture."""
     browser.open(smol.url)
-    browser.call("Emulation.setDeviceMetricsOverride", width=720, height=380, deviceScaleFactor=1, mobile=False)
+    browser.call("Emulation.setDeviceMetricsOverride", width=720, height=410, deviceScaleFactor=1, mobile=False)
     browser.run("document.getElementById('temperature').value = 0")
     for question, word in [("What is the capital of France?", "Paris"), ("Which river flows through Paris?", "Seine")]:
         browser.send(question)

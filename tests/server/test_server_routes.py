@@ -6,7 +6,7 @@ import re
 
 import openai
 import pytest
-from cli_support import json_lines, user
+from cli_support import TEMPLATE, json_lines, user
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from server_support import CHAT, COMPLETIONS
@@ -82,6 +82,25 @@ def test_structured_output_is_enforced_or_refused_before_the_stream_starts(serve
         server.post(COMPLETIONS, request | {"structured_outputs": {"regex": r"\d{3}-[xy]"}}).streamed_text(),
     )
     assert server.post(COMPLETIONS, request | {"structured_outputs": {"regex": "("}}).error(400)
+
+
+def test_a_streamed_tool_call_joins_to_the_plain_one(serve, client, tmp_path):
+    template = tmp_path / "tools.jinja"
+    template.write_text("{{ tools | map(attribute='function.name') | join }}" + TEMPLATE)
+    parameters = {"type": "object", "properties": {"city": {"const": "Besançon"}}, "required": ["city"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters | {"additionalProperties": False}}}
+    request = {"model": MODEL, "messages": HELLO, "tools": [tool], "tool_choice": "required", "max_tokens": 200}
+    request |= {"parallel_tool_calls": False}
+    with pytest.raises(openai.BadRequestError, match="--tool-format"):
+        client.chat.completions.create(**request)
+
+    completions = serve("--chat-template", template, "--tool-format=hermes").client().chat.completions
+    [plain] = completions.create(**request).choices
+    [call] = plain.message.tool_calls
+    assert (plain.finish_reason, json.loads(call.function.arguments)) == ("tool_calls", {"city": "Besançon"})
+    with completions.stream(**request) as stream:
+        [streamed] = stream.get_final_completion().choices[0].message.tool_calls
+    assert (streamed.function.name, streamed.function.arguments) == ("f", call.function.arguments)
 
 
 def test_models_are_listed_and_retrieved(server, client):
