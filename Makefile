@@ -4,14 +4,21 @@
 #   make run         answer PROMPT with MODEL, passing RUN_FLAGS to `tessera run`
 #   make test        run the C++ and Python tests
 #   make lint        check formatting, clang-tidy, ruff and mypy
-#   make acceptance  run the slow checks: real models, sanitizers, a bare system
+#   make acceptance  run the slow checks: real models, a browser, a soak, sanitizers, a bare system
+#   make dist        pack the portable archive into dist/
 #
-# CUDA=1 or CUDA=0 overrides the default, which is to build the CUDA back end only where there is a GPU.
+# CUDA=1 or CUDA=0 overrides the default, which is to build the CUDA back end only where there is a GPU, and
+# for `make dist`.
+
+# Some shells export CUDA as the toolkit's folder.
+ifeq ($(origin CUDA)$(filter 0 1,$(CUDA)),environment)
+undefine CUDA
+endif
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue? Answer in two sentences.
 RUN_FLAGS ?= --temperature 0 --max-tokens 256
-CUDA ?= $(if $(wildcard /dev/nvidiactl),1,0)
+CUDA ?= $(if $(wildcard /dev/nvidiactl)$(filter dist,$(MAKECMDGOALS)),1,0)
 
 ifeq ($(filter 0 1,$(CUDA)),)
 $(error CUDA must be 0 or 1)
@@ -31,7 +38,7 @@ export MODEL PROMPT
 configure = $(if $(filter 1,$(CUDA)),nvcc=$$(scripts/find-nvcc) && CUDACXX=$$nvcc) \
   cmake --preset $(1) -DTESSERA_CUDA=$(CUDA) --log-level=WARNING
 
-.PHONY: build run test build-tests lint acceptance
+.PHONY: build run dist test build-tests lint acceptance
 .NOTPARALLEL:
 
 # Standard output is kept for the answer of `make run`.
@@ -42,6 +49,9 @@ build:
 
 run: build
 	@build/tessera run $(RUN_FLAGS) -- "$$MODEL" "$$PROMPT"
+
+dist: build
+	@scripts/dist build dist
 
 build-tests:
 	scripts/install build test
@@ -57,9 +67,13 @@ lint:
 	$(call configure,test)
 	scripts/lint
 
+# pytest exits with 5 if it selects no test. Sanitizers hold on to freed memory, so they get only the short soak.
 # ThreadSanitizer cannot lay out its shadow memory under the address randomisation of recent kernels.
 acceptance: build-tests
-	.venv/bin/pytest -m acceptance
+	scripts/install browser
+	.venv/bin/pytest -m acceptance || test $$? = 5
 	cmake --preset asan && cmake --build --preset asan && ctest --preset asan
+	TESSERA_BUILD_DIR=build-asan .venv/bin/pytest tests/server -m 'not acceptance and not hub'
 	cmake --preset tsan && cmake --build --preset tsan && setarch --addr-no-randomize ctest --preset tsan
+	TESSERA_BUILD_DIR=build-tsan setarch --addr-no-randomize .venv/bin/pytest tests/server -m 'not acceptance and not hub'
 	scripts/check-bare-system
