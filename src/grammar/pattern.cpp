@@ -177,8 +177,8 @@ class Parser {
 
   char32_t hexadecimal(size_t num_digits) {
     uint32_t value = 0;
-    if (rest_.size() < num_digits ||
-        std::from_chars(rest_.data(), rest_.data() + num_digits, value, 16).ptr != rest_.data() + num_digits) {
+    const char* const end = rest_.data() + std::min(num_digits, rest_.size());
+    if (rest_.size() < num_digits || std::from_chars(&rest_[0], end, value, 16).ptr != end) {
       refuse("an escape with too few hexadecimal digits");
     }
     rest_.remove_prefix(num_digits);

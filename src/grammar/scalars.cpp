@@ -100,19 +100,19 @@ Language spellings(const Numbers& numbers, Budget& budget) {
 
 std::string format_pattern(std::string_view format) {
   const std::string leap_year = R"(([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00))";
-  const std::string date =
+  std::string date =
       R"(([1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|)" + leap_year +
       "-02-29)";
   const std::string clock = R"(([01]\d|2[0-3]):[0-5]\d)";
-  const std::string time = clock + R"(:[0-5]\d(\.\d{1,9})?(Z|[+-])" + clock + ")";
+  std::string time = clock + R"(:[0-5]\d(\.\d{1,9})?(Z|[+-])" + clock + ")";
   const std::string label = "[A-Za-z0-9]+(-[A-Za-z0-9]+)*";
   const std::string octet = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
   const std::string hex = "[0-9a-fA-F]";
   const std::string path_character = R"(([\w.~!$&'()*+,;=:@-]|%)" + hex + "{2})";
   const std::string path = "(/" + path_character + "*)*";
   const std::string tail = R"((\?()" + path_character + "|[/?])*)?(#(" + path_character + "|[/?])*)?";
-  const std::string uri = R"([a-zA-Z][a-zA-Z0-9+.-]*:(//[\w.~-]*(:\d{1,5})?|)" + path_character + "+)" + path + tail;
-  const std::string pointer = "(/([^/~]|~[01])*)*";
+  std::string uri = R"([a-zA-Z][a-zA-Z0-9+.-]*:(//[\w.~-]*(:\d{1,5})?|)" + path_character + "+)" + path + tail;
+  std::string pointer = "(/([^/~]|~[01])*)*";
 
   if (format == "date") return date;
   if (format == "time") return time;

@@ -2,7 +2,8 @@
 #include <json_schema_converter.h>
 #include <lark_converter.h>
 #include <regex_converter.h>
-#include <structural_tag.h>
+#include <support/utils.h>
+#include <xgrammar/grammar.h>
 
 #include "base/error.h"
 

@@ -7,6 +7,8 @@ import jsonschema
 import pytest
 from tokenizers import Tokenizer
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 class Driver:
     def __init__(self, build_dir, folder, end_tokens):
@@ -80,7 +82,7 @@ def run_batch(tessera, requests, *flags):
         json.dumps({"messages": [{"role": "user", "content": request.pop("ask")}], "max_tokens": 200} | request)
         for request in requests
     ]
-    command = [tessera, "batch", "HuggingFaceTB/SmolLM2-135M-Instruct", "-", *flags]
+    command = [tessera, "batch", MODEL, "-", *flags]
     result = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True, check=False)
     assert result.returncode in (0, 3), result.stderr
     return [json.loads(line) for line in result.stdout.split("\n")[:-1]]
