@@ -28,7 +28,7 @@ Transcript::Transcript(const Request& request, std::vector<Prompt> prompts, cons
       syntax_(std::make_shared<const ReplySyntax>(std::move(syntax))),
       stops_(request.options.stop),
       stop_tokens_(std::move(stop_tokens)),
-      is_chat_(request.chat() != nullptr),
+      stands_alone_(request.chat() != nullptr && !request.format),
       choices_per_prompt_(request.options.n),
       decodings_(prompts.size() * choices_per_prompt_),
       finished_(decodings_.size()) {
@@ -98,8 +98,9 @@ void Transcript::begin(size_t index, const Event& event) {
   decodings_[index] =
       std::make_unique<Decoding>(Decoding{.stops = StopStrings(stops_), .parser = ReplyParser(syntax_)});
   Decoding& decoding = *decodings_[index];
-  // A chat's answer stands alone, while a completion continues its prompt.
-  if (tokenizer_) decoding.detokenizer.emplace(*tokenizer_, is_chat_ ? std::span<const int32_t>() : prompt);
+  // A chat's answer stands alone, so some decoders drop its first space. A completion continues its prompt, and a reply
+  // held to a format must keep every byte that the grammar saw.
+  if (tokenizer_) decoding.detokenizer.emplace(*tokenizer_, stands_alone_ ? std::span<const int32_t>() : prompt);
   if (index % choices_per_prompt_ == 0) completion_.num_cached_tokens += event.num_cached_tokens;
   if (echo != nullptr) {
     choice.reply.content = echo->text;

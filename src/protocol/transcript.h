@@ -63,7 +63,7 @@ class Transcript {
   std::vector<int32_t> marker_ids_;  // special tokens that the parser must see
   std::vector<std::string> stops_;
   std::vector<int32_t> stop_tokens_;
-  bool is_chat_;
+  bool stands_alone_;
   size_t choices_per_prompt_;
   std::vector<Echo> echoes_;  // for each prompt, if it was asked for
   std::vector<std::unique_ptr<Decoding>> decodings_;

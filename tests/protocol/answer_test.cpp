@@ -73,6 +73,11 @@ TEST(Transcript, CompletionKeepsItsFirstSpaceAndChatDoesNot) {
   EXPECT_EQ(transcribe({.prompts = {Chat{}}}, {space_hi_id}, FinishReason::length).reply.content, "Hi");
 }
 
+TEST(Transcript, ChatHeldToAFormatKeepsItsFirstSpace) {
+  const Request request{.prompts = {Chat{}}, .format = OutputFormat{}};
+  EXPECT_EQ(transcribe(request, {space_hi_id}, FinishReason::length).reply.content, " Hi");
+}
+
 TEST(Transcript, FailureOfOneChoiceEndsAllAndKeepsTheEnginesMessage) {
   Transcript transcript = transcript_for({.options = {.n = 2}});
   transcript.add(0, {.token = 'a'});
