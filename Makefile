@@ -67,11 +67,11 @@ lint:
 	$(call configure,test)
 	scripts/lint
 
-# pytest exits with 5 if it selects no test. Sanitizers hold on to freed memory, so they get only the short soak.
+# Sanitizers hold on to freed memory, so they get only the short soak.
 # ThreadSanitizer cannot lay out its shadow memory under the address randomisation of recent kernels.
 acceptance: build-tests
 	scripts/install browser
-	.venv/bin/pytest -m acceptance || test $$? = 5
+	.venv/bin/pytest -m acceptance
 	cmake --preset asan && cmake --build --preset asan && ctest --preset asan
 	TESSERA_BUILD_DIR=build-asan .venv/bin/pytest tests/server -m 'not acceptance and not hub'
 	cmake --preset tsan && cmake --build --preset tsan && setarch --addr-no-randomize ctest --preset tsan

@@ -13,7 +13,8 @@ class TokenConstraint {
  public:
   virtual ~TokenConstraint() = default;
 
-  // An independent copy in the same state.
+  // A copy in the same state, for another choice of the request. Copies may share a limit on their cost, so one thread
+  // uses them all.
   virtual std::unique_ptr<TokenConstraint> clone() const = 0;
 
   // Writes every word: bit `id % 32` of word `id / 32` is set if the id may come next. The mask covers the model's

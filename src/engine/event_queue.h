@@ -29,6 +29,7 @@ struct Event {
   int32_t num_cached_tokens = 0;               // of the prompt, found in the prefix cache
   std::chrono::steady_clock::time_point time;  // when the engine learnt of it
   std::string error;                           // for FinishReason::error
+  bool constraint_failed = false;              // the error is the request's own, not the engine's
   std::optional<TokenScores> scores;           // of `token`, if the request has `logprobs`
   // With `prompt_logprobs`, on each choice's first event unless that is a cancellation or a failure. Entry i is for
   // prompt token i + 1: the first token has none.

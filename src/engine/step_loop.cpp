@@ -155,6 +155,7 @@ void StepLoop::collect_edits() {
     } catch (const std::exception& error) {
       scheduler_.cancel(sampled[row]);
       end(sampled[row], FinishReason::error, constraint_failure(error));
+      outbox_.back().constraint_failed = true;
     }
   }
 }
@@ -197,7 +198,8 @@ void StepLoop::follow(LogitEditor& editor, Event& event) {
              .choice = event.choice,
              .finish = FinishReason::error,
              .time = event.time,
-             .error = constraint_failure(error)};
+             .error = constraint_failure(error),
+             .constraint_failed = true};
   }
   scheduler_.cancel(sequence_of(event.request, event.choice));
 }

@@ -22,16 +22,38 @@ namespace {
 constexpr size_t max_grammar_bytes = 1'000'000;
 constexpr size_t max_cached_grammars = 64;
 
-// Masks are made on the thread that serves every reply, and a very ambiguous grammar makes them slow. A reply has
-// this much processor time in hand, and each token earns some back.
-constexpr double max_credit_seconds = 2;
-constexpr double credit_seconds_per_token = 0.05;
-
 double thread_seconds() {
   timespec time{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
   return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
 }
+
+// Grammars are followed on the thread that serves every reply, and a very ambiguous one is slow. A request has some
+// processor time in hand, and each token earns some back.
+class Allowance {
+ public:
+  // The choices of a request share what a step earns, down to a floor that ordinary masks stay under.
+  void earn(int64_t num_sharers) { seconds_ = std::min(seconds_ + std::max(0.05 / num_sharers, 0.005), max_seconds); }
+
+  template <class Work>
+  auto spend_on(Work work) {
+    check();
+    const double start = thread_seconds();
+    const auto result = work();
+    seconds_ -= thread_seconds() - start;
+    check();
+    return result;
+  }
+
+ private:
+  static constexpr double max_seconds = 2;
+
+  void check() const {
+    if (seconds_ < 0) fail("the grammar is too slow to follow: too many of its alternatives are open at once.");
+  }
+
+  double seconds_ = max_seconds;
+};
 
 class Matcher final : public TokenConstraint {
  public:
@@ -39,7 +61,9 @@ class Matcher final : public TokenConstraint {
       : matcher_(std::move(matcher)), guard_(std::move(guard)), state_(state) {}
 
   std::unique_ptr<TokenConstraint> clone() const override {
-    return std::make_unique<Matcher>(matcher_.Fork(), guard_, state_);
+    auto copy = std::make_unique<Matcher>(matcher_.Fork(), guard_, state_);
+    copy->allowance_ = allowance_;
+    return copy;
   }
 
   void fill_mask(std::span<uint32_t> mask) override {
@@ -51,11 +75,8 @@ class Matcher final : public TokenConstraint {
                     .ndim = 1,
                     .dtype = xgrammar::GetBitmaskDLType(),
                     .shape = &num_words};
-    const double start = thread_seconds();
-    matcher_.FillNextTokenBitmask(&tensor);
-    credit_seconds_ =
-        std::min(credit_seconds_ + credit_seconds_per_token, max_credit_seconds) - (thread_seconds() - start);
-    if (credit_seconds_ < 0) fail("the grammar is too slow to follow: too many of its alternatives are open at once.");
+    allowance_->earn(std::max<int64_t>(allowance_.use_count() - 1, 1));  // less the one that they were cloned from
+    allowance_->spend_on([&] { return matcher_.FillNextTokenBitmask(&tensor); });
     uint32_t any = 0;
     for (size_t i = 0; i < mask.size(); ++i) {
       mask[i] = i < unbroken.size() ? words_[i] & unbroken[i] : 0;
@@ -66,7 +87,7 @@ class Matcher final : public TokenConstraint {
 
   bool accept(int32_t token) override {
     const Utf8Guard::State next = guard_->after(state_, token);
-    if (next == Utf8Guard::broken || !matcher_.AcceptToken(token)) return false;
+    if (next == Utf8Guard::broken || !allowance_->spend_on([&] { return matcher_.AcceptToken(token); })) return false;
     state_ = next;
     return true;
   }
@@ -78,7 +99,7 @@ class Matcher final : public TokenConstraint {
   std::shared_ptr<const Utf8Guard> guard_;
   Utf8Guard::State state_;
   std::vector<uint32_t> words_;
-  double credit_seconds_ = max_credit_seconds;
+  std::shared_ptr<Allowance> allowance_ = std::make_shared<Allowance>();
 };
 
 // Different grammars give different keys.

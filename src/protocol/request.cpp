@@ -14,6 +14,12 @@
 namespace tessera::protocol {
 namespace {
 
+// A label is copied for each prompt, or repeated in each chunk.
+void check_label_size(std::string_view name, size_t bytes) {
+  constexpr size_t max_bytes = 1024;
+  if (bytes > max_bytes) fail("{} has {} bytes, but may have at most {}.", name, bytes, max_bytes);
+}
+
 // They cannot change the answer.
 constexpr auto harmless_fields = std::to_array<std::string_view>(
     {"user", "store", "metadata", "prompt_cache_key", "safety_identifier", "service_tier"});
@@ -213,6 +219,7 @@ bool read_option(std::string_view name, const Json& value, Options& options) {
     options.ignore_eos = boolean_of(value, name);
   } else if (name == "cache_salt") {
     options.cache_salt = string_of(&value, name);
+    check_label_size(name, options.cache_salt.size());
   } else if (name == "n") {
     options.n = int32_of(value, name);
   } else if (name == "presence_penalty") {
@@ -325,6 +332,7 @@ bool read_other_field(std::string_view name, const Json& value, Request& request
   } else if (name == "model") {
     request.model = string_of(&value, name);
   } else if (name == "custom_id") {
+    check_label_size(name, value.dump().size());
     request.custom_id = std::make_shared<const Json>(value);
   } else {
     return name == "prompt" || name == "messages" ||

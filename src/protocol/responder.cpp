@@ -54,6 +54,7 @@ struct Answer::State {
       listener.on_token(transcript.completion().choices[index].token_ids.empty(),
                         event.time - std::exchange(waiting_since[index], event.time));
     }
+    constraint_failed = constraint_failed || event.constraint_failed;
     transcript.add(index, event);
     // After a stop string or its one tool call, it is still running.
     if (transcript.finished(index) && event.finish == FinishReason::none) engine.cancel(event.request, event.choice);
@@ -78,6 +79,9 @@ struct Answer::State {
 
   std::optional<Failure> failure() const {
     if (!transcript.is_cut_short()) return {};
+    if (constraint_failed) {
+      return Failure{.message = transcript.error(), .param = request.format ? request.format->field : "tools"};
+    }
     if (!transcript.error().empty()) return server_failure(transcript.error());
     return Failure{.message = "the request was cancelled before it finished.", .status = 503, .type = "server_error"};
   }
@@ -98,6 +102,7 @@ struct Answer::State {
   Listener listener;
   std::vector<Clock::time_point> waiting_since;  // for each choice
   bool is_announced = false;
+  bool constraint_failed = false;
 };
 
 bool Answer::finished() const {

@@ -14,6 +14,7 @@ using protocol::Failure;
 using protocol::RequestError;
 
 constexpr size_t max_logged_fields = 256;
+constexpr size_t large_body_bytes = 1 << 20;
 
 unsigned num_workers() { return std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U); }
 
@@ -77,6 +78,7 @@ struct Service::Job {
   Job(std::atomic<int64_t>& num_open, int64_t capacity) : places(num_open, capacity) {}
 
   Places places;
+  std::shared_ptr<const std::string> body;  // counts against the limit on bodies for as long as what was parsed from it
   Clock::time_point arrived_at = Clock::now();
   std::atomic<bool> grown = true;  // since a worker was last asked for chunks
   std::optional<protocol::Answer> answer;
@@ -154,7 +156,12 @@ class Service::JobReply final : public Reply {
 };
 
 Service::Service(const Options& options, Metrics& metrics, const Log& log)
-    : options_(options), metrics_(metrics), log_(log), readers_(num_workers()), writers_(num_workers()) {}
+    : options_(options),
+      metrics_(metrics),
+      log_(log),
+      readers_(num_workers()),
+      large_reader_(1),
+      writers_(num_workers()) {}
 
 std::unique_ptr<Reply> Service::start(const Model& model, Operation operation, std::shared_ptr<const std::string> body,
                                       Wake wake) {
@@ -165,8 +172,9 @@ std::unique_ptr<Reply> Service::start(const Model& model, Operation operation, s
   } catch (const RequestError& error) {
     return refuse(error.failure());
   }
-  Task<void> beginning =
-      readers_.start([=, this, body = std::move(body)] { begin(*job, model, operation, *body, wake); }, wake);
+  job->body = std::move(body);
+  Workers& readers = job->body->size() > large_body_bytes ? large_reader_ : readers_;
+  Task<void> beginning = readers.start([=, this] { begin(*job, model, operation, *job->body, wake); }, wake);
   return std::make_unique<JobReply>(*this, job, std::move(beginning), std::move(wake));
 }
 

@@ -54,8 +54,10 @@ class Service {
   std::mutex mutex_;
   std::set<std::string> logged_fields_;
 
-  // Two pools, so that a response never waits behind other clients' templates and grammars.
+  // Apart, so that a response never waits behind other clients' templates and grammars, nor a small request behind
+  // large ones.
   Workers readers_;
+  Workers large_reader_;
   Workers writers_;
 };
 

@@ -90,6 +90,8 @@ TEST(Request, HarmlessAndNeutralFieldsAreAccepted) {
 TEST(Request, BadFieldIsRefusedByName) {
   const std::pair<std::string, const char*> cases[] = {
       {R"("n": 0)", "n is 0"},
+      {R"("cache_salt": ")" + std::string(1025, 's') + '"', "cache_salt has 1025 bytes"},
+      {R"("custom_id": [")" + std::string(1021, 'i') + "\"]", "custom_id has 1025 bytes"},
       {R"("logprobs": true)", "logprobs is true"},
       {R"("prompt_logprobs": 21)", "prompt_logprobs is 21"},
       {R"("top_logprobs": 1)", "top_logprobs needs messages"},

@@ -84,6 +84,16 @@ def test_structured_output_is_enforced_or_refused_before_the_stream_starts(serve
     assert server.post(COMPLETIONS, request | {"structured_outputs": {"regex": "("}}).error(400)
 
 
+def test_a_grammar_too_ambiguous_to_follow_is_the_requests_fault(server):
+    [letter] = json.loads(server.post("/tokenize", {"prompt": "a", "add_special_tokens": False}).body)["tokens"]
+    grammar = 'root ::= x "\\u0001"\nx ::= x x | x x x | [a-z ]'
+    request = {"prompt": "abc", "n": 16, "max_tokens": 400, "structured_outputs": {"grammar": grammar}}
+    error = server.post(COMPLETIONS, request | {"temperature": 0, "logit_bias": {str(letter): 100}}).error(400)
+    assert "too slow to follow" in error["message"]
+    assert error["param"] == "structured_outputs"
+    assert server.post(COMPLETIONS, {"prompt": "abc", "max_tokens": 1}).status == 200
+
+
 def test_a_streamed_tool_call_joins_to_the_plain_one(serve, client, tmp_path):
     template = tmp_path / "tools.jinja"
     template.write_text("{{ tools | map(attribute='function.name') | join }}" + TEMPLATE)
