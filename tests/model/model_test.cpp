@@ -184,6 +184,9 @@ int64_t peak_memory_bytes() {
 }
 
 TEST_F(StoredModel, LoadingReportsProgressAndKeepsLittleOfTheFileInMemory) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "ThreadSanitizer's shadow memory counts as resident, and is many times what it shadows";
+#endif
   constexpr int64_t vocab_size = 1 << 20;  // 256 MiB in the file, and half that when packed
   tensors_["wte.weight"].shape[0] = vocab_size;
   const Checkpoint checkpoint = open(vocab_size);
