@@ -1,9 +1,12 @@
 #include "base/dtype.h"
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstddef>
 #include <cstring>
+
+#include "base/fp8.h"
 
 namespace tessera {
 namespace {
@@ -27,6 +30,8 @@ void write(std::byte* at, T value) {
 }
 
 float load(const std::byte* at, DType dtype) {
+  if (dtype == DType::fp8) return decode_fp8(read<uint8_t>(at));
+  if (dtype == DType::int8) return read<int8_t>(at);
   if (dtype == DType::bf16) return std::bit_cast<float>(uint32_t{read<uint16_t>(at)} << 16);
   return dtype == DType::fp16 ? static_cast<float>(read<_Float16>(at)) : read<float>(at);
 }
@@ -39,14 +44,18 @@ void store(std::byte* at, DType dtype, float value) {
       return write(at, to_bf16(value));
     case DType::fp16:
       return write(at, static_cast<_Float16>(value));
+    case DType::fp8:
+      return write(at, encode_fp8(value));
+    case DType::int8:
+      return write(at, static_cast<int8_t>(std::fmin(std::fmax(std::rint(value), -128), 127)));
   }
 }
 
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  if (dtype == DType::fp32) return "fp32";
-  return dtype == DType::bf16 ? "bf16" : "fp16";
+  constexpr std::array names{"fp32", "bf16", "fp16", "fp8", "int8"};
+  return names.at(static_cast<size_t>(dtype));
 }
 
 void convert(const void* from, DType from_dtype, void* to, DType to_dtype, int64_t count) {

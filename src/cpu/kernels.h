@@ -17,6 +17,7 @@
 #include "cpu/thread_pool.h"
 #include "cpu/weights.h"
 #include "ops/operations.h"
+#include "ops/sampling.h"
 
 #define TESSERA_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__

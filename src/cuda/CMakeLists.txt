@@ -3,8 +3,6 @@ if(NOT TESSERA_CUDA)
   return()
 endif()
 
-tessera_library(cuda
-  SOURCES presence.cpp gemm_plan.cpp cuda_backend.cpp
-          attention.cu linear_bf16.cu linear_fp16.cu logits.cu norm.cu prepare.cu rope.cu sample.cu weights.cu
-  USES tessera_ops)
+file(GLOB kernels CONFIGURE_DEPENDS *.cu)
+tessera_library(cuda SOURCES presence.cpp gemm_plan.cpp attention_limits.cpp cuda_backend.cpp ${kernels} USES tessera_ops)
 target_include_directories(tessera_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

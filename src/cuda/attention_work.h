@@ -145,4 +145,7 @@ struct AttentionWork {
   }
 };
 
+// Throws an Error that names the cause.
+void check_attention_supported(const Workload& workload);
+
 }  // namespace tessera::cuda

@@ -174,15 +174,7 @@ class CudaBackend final : public Backend {
   static constexpr int64_t landing_bytes = 16 << 20;
 
   static void check_supported(const Workload& workload) {
-    const Heads heads = workload.heads;
     if (workload.dtype == DType::fp32) fail("the GPU runs bf16 and fp16. Pass --dtype bf16, or --device cpu for fp32.");
-    if (heads.size != 64 && heads.size != 128) {
-      fail("the GPU runs head sizes 64 and 128, but this model's is {}. Pass --device cpu.", heads.size);
-    }
-    if (heads.num_query / heads.num_kv > query_rows) {
-      fail("the GPU runs up to {} query heads for each KV head, but this model has {}. Pass --device cpu.", query_rows,
-           heads.num_query / heads.num_kv);
-    }
     if (workload.width % 8 != 0 || workload.width > max_norm_width) {
       fail("the GPU runs hidden sizes that are multiples of 8 up to {}, but this model's is {}. Pass --device cpu.",
            max_norm_width, workload.width);
@@ -191,9 +183,7 @@ class CudaBackend final : public Backend {
       fail("the GPU runs vocabularies of up to {} tokens, but this model's has {}. Pass --device cpu.", max_vocab_size,
            workload.vocab_size);
     }
-    if (workload.page_size % key_granule != 0) {
-      fail("--page-size must be a multiple of {} on the GPU, but is {}.", key_granule, workload.page_size);
-    }
+    check_attention_supported(workload);
   }
 
   // CUDA's current device belongs to the calling thread, and any thread may call.

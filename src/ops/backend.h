@@ -2,14 +2,17 @@
 // allocate or wait.
 #pragma once
 
+#include <array>
 #include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "ops/operations.h"
+#include "ops/sampling.h"
 
 namespace tessera {
 
@@ -39,6 +42,12 @@ struct Workload {
   int32_t page_size = 0;
   StepLimits limits;
   int32_t vocab_size = 0;
+  std::optional<DType> kv_dtype;     // fp8 or int8; without it, `dtype`
+  std::array<int32_t, 2> windows{};  // each layer's attention window is one of these; 0 is none
+  int32_t max_ordered_inputs = 0;    // of any Linear with an `input_order`
+  int32_t max_linear_inputs = 0;     // of any Linear
+  int32_t num_experts = 0;
+  int32_t num_chosen_experts = 0;
 };
 
 // Everything that the launches of a forward pass depend on.
@@ -46,14 +55,13 @@ struct GraphKey {
   int32_t num_tokens = 0;
   int32_t num_samples = 0;
   bool single_tokens = false;
+  int32_t variant = 0;  // tells apart passes of one shape that enqueue other operations: with adapters, say
 
   auto operator<=>(const GraphKey&) const = default;
 };
 
-class Backend {
+class Backend : public Sampling {
  public:
-  virtual ~Backend() = default;
-
   // Start-up.
   virtual DeviceInfo info() const = 0;
   virtual DType activation_dtype(DType weight_dtype) const = 0;
@@ -66,8 +74,11 @@ class Backend {
   virtual Buffer allocate_staging(int64_t bytes) = 0;
 
   // Weights. `weight_bytes` ignores `weight.data`. Each row is packed exactly once; the source may go on return.
+  // `weight_bytes` throws an Error for a quantization that this back end cannot run. Plain or random rows that go into
+  // a quantized weight are rounded with nearest_scale() and nearest_code().
   virtual int64_t weight_bytes(const Weight& weight) const = 0;
   virtual void pack_rows(const Weight& weight, int32_t first_row, const HostRows& rows) = 0;
+  virtual void pack_codes(const Weight&, int32_t, const HostCodes&) { throw 0; }  // TEMPORARY
   // Element (row, column) becomes random_weight(seed, row, column, deviation).
   virtual void randomize(const Weight& weight, uint64_t seed, float deviation) = 0;
 
@@ -94,10 +105,10 @@ class Backend {
   virtual void rope_angles(const RopeAngles& op) = 0;
   virtual void rope_store(const RopeStore& op) = 0;
   virtual void attention(const Attention& op) = 0;
-  virtual void add_to_logits(const AddToLogits& op) = 0;
-  virtual void mask_logits(const MaskLogits& op) = 0;
-  virtual void sample(const Sample& op) = 0;
-  virtual void score(const Score& op) = 0;
+  virtual void route(const Route&) { throw 0; }           // TEMPORARY
+  virtual void combine(const Combine&) { throw 0; }       // TEMPORARY
+  virtual void adapt(const Adapt&) { throw 0; }           // TEMPORARY
+  virtual void copy_pages(const CopyPages&) { throw 0; }  // TEMPORARY
 };
 
 }  // namespace tessera
