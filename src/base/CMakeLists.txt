@@ -1,2 +1,3 @@
-tessera_library(base SOURCES dtype.cpp files.cpp format.cpp json.cpp USES fmt::fmt - header -
-                only nlohmann_json::nlohmann_json Threads::Threads)
+tessera_library(base
+  SOURCES dtype.cpp files.cpp format.cpp json.cpp
+  USES fmt::fmt-header-only nlohmann_json::nlohmann_json Threads::Threads)

@@ -98,8 +98,8 @@ class FakeGpu : public Backend {
  private:
   using Work = std::deque<std::function<void()>>;
 
-  template <class Op>
-  void later(void (Backend::*method)(const Op&), const Op& op) {
+  template <class Owner, class Op>
+  void later(void (Owner::*method)(const Op&), const Op& op) {
     queue_.emplace_back([this, method, op] { (*cpu_.*method)(op); });
   }
 
