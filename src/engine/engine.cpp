@@ -138,6 +138,22 @@ void Engine::validate(const GenerationRequest& request) const {
     fail("the answer's format allows no token at all. Loosen it.");
   }
   check_ranges(request);
+  const std::pair<const char*, bool> unsupported[] = {{"min_p", request.min_p != 0},
+                                                      {"top_p_decay", request.top_p_decay != 1},
+                                                      {"repetition_penalty", request.repetition_penalty != 1},
+                                                      {"embedding_bias", !request.embedding_bias.empty()},
+                                                      {"min_tokens", request.min_tokens != 0},
+                                                      {"no_repeat_ngram_size", request.no_repeat_ngram_size != 0},
+                                                      {"bad_words", !request.bad_words.empty()},
+                                                      {"stop_token_sequences", !request.stop_sequences.empty()},
+                                                      {"beam_width", request.beam_width != 1},
+                                                      {"draft_token_ids", !request.draft_tokens.empty()},
+                                                      {"an adapter", !request.adapter.empty()},
+                                                      {"context_logits", request.context_logits},
+                                                      {"generation_logits", request.generation_logits}};
+  for (const auto& [name, is_used] : unsupported) {
+    if (is_used) fail("{} is not supported. Leave it out.", name);
+  }
 }
 
 RequestId Engine::submit(GenerationRequest request, const std::shared_ptr<EventQueue>& events) {

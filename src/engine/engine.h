@@ -13,6 +13,7 @@
 #include "engine/event_queue.h"
 #include "engine/options.h"
 #include "runner/memory_plan.h"
+#include "schedule/early_stopping.h"
 
 namespace tessera {
 
@@ -41,6 +42,38 @@ struct GenerationRequest {
   std::optional<int32_t> logprobs;
   std::optional<int32_t> prompt_logprobs;  // the same for the prompt, which then takes nothing from the prefix cache
   std::shared_ptr<const TokenConstraint> constraint;  // optional; `submit` clones it for each choice
+
+  float min_p = 0;  // 0 to 1
+  // After each token, top_p becomes its first value if that was `top_p_reset_id`, else max(top_p * decay, top_p_min).
+  float top_p_decay = 1;    // above 0, at most 1
+  float top_p_min = 1e-6f;  // above 0, at most 1
+  std::optional<int32_t> top_p_reset_id;
+  float repetition_penalty = 1;                 // above 0; counts the prompt and the output
+  std::vector<float> embedding_bias;            // empty, or a finite value for each id of the model
+  int32_t min_tokens = 0;                       // no stop token is drawn, and no stop sequence counts, before this many
+  int32_t no_repeat_ngram_size = 0;             // 0 is off
+  std::vector<std::vector<int32_t>> bad_words;  // none is empty
+  std::vector<std::vector<int32_t>> stop_sequences;  // matched against the output alone, and delivered like any tokens
+
+  // Above 1, the choices are the best `num_choices` hypotheses of a beam search, best first, and their events come when
+  // it ends. Nothing is drawn, so the temperature, top_k, top_p, min_p and seed play no part.
+  int32_t beam_width = 1;
+  float length_penalty = 1;
+  EarlyStopping early_stopping = EarlyStopping::heuristic;
+  float beam_diversity = 0;
+
+  // The caller's guess at how the answer begins. It is checked, never trusted.
+  std::vector<int32_t> draft_tokens;
+  std::vector<float> draft_logits;                  // empty, or [draft_tokens][ids of the model]: those of the guesser
+  std::optional<float> draft_acceptance_threshold;  // 0 to 1; only with `draft_logits`
+
+  // The name of one of the engine's adapters, or empty. With a prompt-tuning adapter, the prompt's ids from the
+  // vocabulary size on are its virtual tokens; a prompt that has none gets them all in front.
+  std::string adapter;
+
+  // Raw logits in the events. Each row is copied to the host, so these are slow.
+  bool context_logits = false;  // the prompt then takes nothing from the prefix cache
+  bool generation_logits = false;
 };
 
 // Throws an Error that names the first option out of its range. It needs no model, so it looks at no token id.
@@ -57,6 +90,8 @@ struct EngineStatistics {
   int64_t num_generated_tokens = 0;
   int64_t num_preemptions = 0;
   int64_t num_prompt_tokens = 0;  // of requests that have begun to run, cached or not
+  int64_t num_draft_tokens = 0;   // checked
+  int64_t num_accepted_draft_tokens = 0;
   // Unset while no request is open. Otherwise when the last step finished or, if later, when the idle engine got work.
   std::optional<std::chrono::steady_clock::time_point> last_progress;
 };

@@ -34,6 +34,11 @@ struct Event {
   // With `prompt_logprobs`, on each choice's first event unless that is a cancellation or a failure. Entry i is for
   // prompt token i + 1: the first token has none.
   std::shared_ptr<const std::vector<TokenScores>> prompt_scores;
+  double cumulative_logprob = 0;    // with `logprobs`: of the choice's tokens so far, this one included
+  std::optional<float> beam_score;  // on a hypothesis's last event: its sum over length ^ length_penalty
+  std::vector<float> logits;        // with `generation_logits`: [ids of the model], from which `token` was chosen
+  // With `context_logits`, where `prompt_scores` would be: [prompt tokens][ids of the model].
+  std::shared_ptr<const std::vector<float>> context_logits;
 };
 
 // Thread-safe and unbounded, so a slow consumer never holds up the engine.

@@ -6,6 +6,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "checkpoint/progress.h"
 
@@ -21,6 +22,11 @@ struct StepRecord {
   int32_t num_decodes = 0;  // sequences that computed nothing but their newest output token
 };
 
+struct AdapterOption {
+  std::string name;
+  std::string folder;  // as PEFT saves it: LoRA or prompt tuning
+};
+
 struct EngineOptions {
   std::string device = "auto";  // auto, cpu, cuda or cuda:N
   std::string dtype = "auto";   // auto, bf16, fp16 or fp32
@@ -34,6 +40,14 @@ struct EngineOptions {
   std::optional<int32_t> threads;  // of the CPU back end
   bool cuda_graphs = true;
   bool random_weights = false;
+  std::string quantize;               // empty, fp8, int8, w8a16, w4a16 or w4a8
+  std::optional<int32_t> group_size;  // of `quantize`
+  std::string kv_dtype = "auto";      // auto, fp8 or int8
+  std::optional<int32_t> attention_window;
+  std::string draft;                    // empty, "ngram", or a local model folder: the front end resolves a hub id
+  std::optional<int32_t> draft_tokens;  // the most that one step checks for a sequence, whoever made them: 1 to 16
+  std::vector<AdapterOption> adapters;
+  std::optional<int32_t> max_beam_width;  // 1 to 64; by default the most that --max-batch allows
 
   // The rest are not flags.
 

@@ -57,6 +57,14 @@ std::optional<int> choose_gpu(std::string_view device) {
 
 void check_options(const EngineOptions& options) {
   parse_dtype(options.dtype);
+  const std::pair<const char*, bool> unsupported[] = {{"--quantize", !options.quantize.empty()},
+                                                      {"--kv-dtype", options.kv_dtype != "auto"},
+                                                      {"--attention-window", options.attention_window.has_value()},
+                                                      {"--draft", !options.draft.empty()},
+                                                      {"--adapter", !options.adapters.empty()}};
+  for (const auto& [name, is_used] : unsupported) {
+    if (is_used) fail("{} is not supported. Leave it out.", name);
+  }
   check_range("--max-context", options.max_context, 2, 1 << 30);
   check_range("--max-batch", options.max_batch, 1, 1 << 15);
   check_range("--max-step-tokens", options.max_step_tokens, 1, 1 << 20);

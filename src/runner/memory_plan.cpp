@@ -88,6 +88,7 @@ class Planner {
     plan.limits = {.max_tokens = static_cast<int32_t>(std::min<int64_t>(options_.max_step_tokens, batch_tokens)),
                    .max_slices = std::min(options_.max_batch, options_.max_step_tokens),
                    .max_context = context};
+    plan.limits.max_samples = plan.limits.max_slices;
     Workspace measure;
     carve_step_memory(measure, spec_, backend_, workload_of(spec_, plan));
     plan.workspace_bytes = measure.used_bytes();

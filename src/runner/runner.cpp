@@ -193,7 +193,8 @@ void Runner::upload(const StepPlan& plan, const StepShape& shape, Staging& stagi
             .positions = step_.positions,
             .slots = step_.slots,
             .sampled_from = step_.sampled_from,
-            .rows = step_.rows};
+            .rows = step_.rows,
+            .token_slices = step_.token_slices};
 }
 
 void Runner::copy_page(const PageCopy& copy) {

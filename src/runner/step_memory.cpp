@@ -61,7 +61,8 @@ Workload workload_of(const ModelSpec& spec, const MemoryPlan& memory) {
           .width = spec.width,
           .page_size = memory.page_size,
           .limits = memory.limits,
-          .vocab_size = spec.vocab_size};
+          .vocab_size = spec.vocab_size,
+          .max_linear_inputs = std::max({spec.width, spec.mlp_width, spec.heads.num_query * spec.heads.size})};
 }
 
 StepMemory carve_step_memory(Workspace& workspace, const ModelSpec& spec, const Backend& backend,
@@ -80,6 +81,7 @@ StepMemory carve_step_memory(Workspace& workspace, const ModelSpec& spec, const 
           .edit_bytes = edit_bytes,
           .positions = workspace.take<int32_t>(limits.max_tokens),
           .slots = workspace.take<int32_t>(limits.max_tokens),
+          .token_slices = workspace.take<int32_t>(limits.max_tokens),
           .sampled_from = workspace.take<int32_t>(limits.max_slices),
           .sampled = workspace.take<int32_t>(limits.max_slices),
           .scores = workspace.take<TokenScores>(max_scores(limits)),

@@ -75,6 +75,7 @@ struct StepMemory {
   int64_t edit_bytes = 0;
   int32_t* positions = nullptr;
   int32_t* slots = nullptr;
+  int32_t* token_slices = nullptr;
   int32_t* sampled_from = nullptr;
   int32_t* sampled = nullptr;
   TokenScores* scores = nullptr;  // the samples', then the prompts'
