@@ -22,8 +22,11 @@ class TokenConstraint {
   // end. Not called once finished.
   virtual void fill_mask(std::span<uint32_t> mask) = 0;
 
-  // Moves past a token, end tokens included. Returns false if it was not allowed, which fails the answer.
+  // Moves past a token, end tokens included. Returns false, and stays where it is, if the token cannot come next.
   virtual bool accept(int32_t token) = 0;
+
+  // Undoes the last tokens that were accepted, such as drafts that the model did not confirm.
+  virtual void rollback(int32_t num_tokens) = 0;
 
   // Whether nothing may follow, not even an end token. The answer then finishes with `stop`.
   virtual bool is_finished() const = 0;

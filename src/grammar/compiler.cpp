@@ -57,17 +57,18 @@ class Allowance {
 
 class Matcher final : public TokenConstraint {
  public:
-  Matcher(xgrammar::GrammarMatcher matcher, std::shared_ptr<const Utf8Guard> guard, Utf8Guard::State state)
-      : matcher_(std::move(matcher)), guard_(std::move(guard)), state_(state) {}
+  Matcher(xgrammar::GrammarMatcher matcher, std::shared_ptr<const Utf8Guard> guard)
+      : matcher_(std::move(matcher)), guard_(std::move(guard)) {}
 
   std::unique_ptr<TokenConstraint> clone() const override {
-    auto copy = std::make_unique<Matcher>(matcher_.Fork(), guard_, state_);
+    auto copy = std::make_unique<Matcher>(matcher_.Fork(), guard_);
+    copy->states_ = states_;
     copy->allowance_ = allowance_;
     return copy;
   }
 
   void fill_mask(std::span<uint32_t> mask) override {
-    const std::span<const uint32_t> unbroken = guard_->mask(state_);
+    const std::span<const uint32_t> unbroken = guard_->mask(states_.back());
     int64_t num_words = std::ssize(unbroken);
     words_.resize(num_words);
     DLTensor tensor{.data = words_.data(),
@@ -86,10 +87,15 @@ class Matcher final : public TokenConstraint {
   }
 
   bool accept(int32_t token) override {
-    const Utf8Guard::State next = guard_->after(state_, token);
+    const Utf8Guard::State next = guard_->after(states_.back(), token);
     if (next == Utf8Guard::broken || !allowance_->spend_on([&] { return matcher_.AcceptToken(token); })) return false;
-    state_ = next;
+    states_.push_back(next);
     return true;
+  }
+
+  void rollback(int32_t num_tokens) override {
+    matcher_.Rollback(num_tokens);
+    states_.resize(states_.size() - num_tokens);
   }
 
   bool is_finished() const override { return matcher_.IsTerminated(); }
@@ -97,7 +103,7 @@ class Matcher final : public TokenConstraint {
  private:
   xgrammar::GrammarMatcher matcher_;
   std::shared_ptr<const Utf8Guard> guard_;
-  Utf8Guard::State state_;
+  std::vector<Utf8Guard::State> states_{Utf8Guard::whole};  // at the start, and after each token
   std::vector<uint32_t> words_;
   std::shared_ptr<Allowance> allowance_ = std::make_shared<Allowance>();
 };
@@ -161,7 +167,7 @@ struct Compiler::State {
   std::unique_ptr<TokenConstraint> start(const xgrammar::CompiledGrammar& compiled) const {
     // A model without end tokens has no other way to stop than at the first place where it may.
     xgrammar::GrammarMatcher matcher(compiled, std::nullopt, /*terminate_without_stop_token=*/end_tokens.empty());
-    return std::make_unique<Matcher>(std::move(matcher), guard, Utf8Guard::whole);
+    return std::make_unique<Matcher>(std::move(matcher), guard);
   }
 
   xgrammar::CompiledGrammar compile(const Grammar& grammar) {
