@@ -4,13 +4,13 @@
 
 #include <cerrno>
 #include <cstdlib>
-#include <span>
 #include <system_error>
 
 #include "base/format.h"
 #include "base/workspace.h"
 #include "cpu/kernels.h"
 #include "cpu/machine.h"
+#include "cpu/sampling.h"
 
 namespace tessera {
 namespace cpu {
@@ -24,36 +24,8 @@ const Kernels& kernels_of([[maybe_unused]] CpuPath path) {
   return portable_kernels;
 }
 
-void score_row(const Score& op, int64_t row) {
-  const std::span<const float> logits(row_of(op.logits, row), op.logits.num_columns);
-  TokenScores& out = op.out[row];
-  out.num_top = 0;
-  if (op.tokens[row] < 0 || !std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
-    out.logprob = std::numeric_limits<float>::quiet_NaN();
-    return;
-  }
-  const float highest = std::ranges::max(logits);
-  double total = 0;
-  for (const float logit : logits) total += std::exp(logit - highest);
-  const double log_total = std::log(total);
-  const auto logprob_of = [&](int32_t id) { return static_cast<float>(double{logits[id]} - highest - log_total); };
-  out.logprob = logprob_of(op.tokens[row]);
-
-  // An insertion sort, in which the last of a full list drops out.
-  const int32_t num_top = op.num_top[row];
-  for (int32_t id = 0; id < op.num_candidates; ++id) {
-    int32_t place = out.num_top;
-    for (; place > 0 && logits[id] > logits[out.top[place - 1].token]; --place) {
-      if (place < num_top) out.top[place] = out.top[place - 1];
-    }
-    if (place == num_top) continue;
-    out.top[place] = {id, logprob_of(id)};
-    out.num_top = std::min(out.num_top + 1, num_top);
-  }
-}
-
 // Each call has finished when it returns, so markers and graphs have nothing to do.
-class CpuBackend final : public Backend {
+class CpuBackend final : public SamplingBackend {
  public:
   CpuBackend(int num_threads, CpuPath path) : pool_(num_threads), path_(path), kernels_(kernels_of(path)) {}
 
@@ -163,36 +135,15 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void add_to_logits(const AddToLogits& op) override {
-    for (const LogitDelta& delta : std::span(op.deltas, op.num_deltas)) {
-      row_of(op.logits, delta.row)[delta.token] += delta.amount;
-    }
-  }
-
-  void mask_logits(const MaskLogits& op) override {
-    const int32_t count = op.logits.num_columns;
-    for_each_row(pool_, op.num_masks, count, [&](int64_t index) {
-      const uint32_t* mask = op.masks + index * ceil_div(count, 32);
-      float* logits = row_of(op.logits, op.rows[index]);
-      for (int32_t id = 0; id < count; ++id) {
-        if ((mask[id / 32] >> id % 32 & 1) == 0 && std::isfinite(logits[id])) logits[id] = banned_logit;
-      }
-    });
-  }
-
-  void score(const Score& op) override {
-    for_each_row(pool_, op.logits.num_rows, int64_t{10} * op.logits.num_columns, [&](int64_t row) {
-      if (op.num_top[row] != unscored) score_row(op, row);
-    });
-  }
-
   void add_norm(const AddNorm& op) override { kernels_.add_norm(context_, op); }
   void linear(const Linear& op) override { kernels_.linear(context_, op); }
   void rope_store(const RopeStore& op) override { kernels_.rope_store(context_, op); }
   void attention(const Attention& op) override { kernels_.attention(context_, op); }
-  void sample(const Sample& op) override { kernels_.sample(context_, op); }
 
  private:
+  ThreadPool& pool() override { return pool_; }
+  const Kernels& kernels() const override { return kernels_; }
+
   Panels panels(const Weight& weight) const { return {weight, kernels_.lanes}; }
 
   Context carve(const Workload& workload, Workspace& workspace) const {

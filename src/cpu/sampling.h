@@ -1,0 +1,21 @@
+// The part of the CPU back end that turns logits into tokens.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "ops/backend.h"
+
+namespace tessera::cpu {
+
+class SamplingBackend : public Backend {
+ public:
+  void add_to_logits(const AddToLogits& op) final;
+  void mask_logits(const MaskLogits& op) final;
+  void sample(const Sample& op) final;
+  void score(const Score& op) final;
+
+ private:
+  virtual ThreadPool& pool() = 0;
+  virtual const Kernels& kernels() const = 0;
+};
+
+}  // namespace tessera::cpu
