@@ -1,7 +1,7 @@
 tessera_library(checkpoint
-  SOURCES generation_config.cpp safetensors.cpp settings.cpp
+  SOURCES generation_config.cpp quantization_plan.cpp quantization_rules.cpp safetensors.cpp settings.cpp
           http.cpp hub.cpp hub_cache.cpp hub_client.cpp hub_settings.cpp
-  USES tessera_base ${CMAKE_DL_LIBS})
+  USES tessera_base tessera_text ${CMAKE_DL_LIBS})
 
 # Only libcurl's headers: the library is loaded when a download needs it.
 find_package(CURL REQUIRED)

@@ -7,6 +7,7 @@
 #include "checkpoint/hub_cache.h"
 #include "checkpoint/hub_client.h"
 #include "checkpoint/hub_settings.h"
+#include "checkpoint/quantization_plan.h"
 #include "checkpoint/safetensors.h"
 
 namespace tessera {
@@ -28,7 +29,7 @@ constexpr const char* tokenizer_companions[] = {
 // A snapshot that was copied or mounted without its blobs has such links, which would pass for files that it lacks.
 void refuse_broken_links(const fs::path& folder, const ModelParts& parts) {
   std::vector<const char*> names;
-  if (parts.config) names = {"config.json", "generation_config.json"};
+  if (parts.config) names = {"config.json", "generation_config.json", modelopt_settings_file};
   if (parts.tokenizer) {
     names.push_back("tokenizer.json");
     for (const char* name : tokenizer_companions) names.push_back(name);
@@ -52,6 +53,7 @@ class Snapshot {
     choose_commit(parts.config || !parts.tokenizer ? "config.json" : "tokenizer.json");
     if (parts.config) {
       fetch("generation_config.json");
+      fetch(modelopt_settings_file);
       require("config.json");
     }
     if (parts.tokenizer) {

@@ -11,7 +11,7 @@ namespace tessera {
 
 // The parts of a model that a command needs. Each is fetched if the model has it; its reader reports it if not.
 struct ModelParts {
-  bool config = true;     // config.json and generation_config.json
+  bool config = true;     // config.json, generation_config.json and hf_quant_config.json
   bool tokenizer = true;  // tokenizer.json, its settings and chat templates
   bool weights = true;
 };

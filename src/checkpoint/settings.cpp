@@ -91,6 +91,36 @@ std::vector<std::string> Settings::texts(const char* key) const {
   return items;
 }
 
+std::vector<std::string> Settings::nested_texts(const char* key) const {
+  std::vector<std::string> items;
+  if (!has(key)) return items;
+  for (const Json& list : *find(key)) {
+    for (const Json& item : list) {
+      if (!list.is_array() || !item.is_string()) refuse(key, "but it must be a list of lists of strings");
+      items.push_back(item.get<std::string>());
+    }
+  }
+  return items;
+}
+
+std::vector<int32_t> Settings::integers(const char* key, int32_t least, int32_t most) const {
+  std::vector<int32_t> items;
+  if (!has(key)) return items;
+  for (const Json& item : *find(key)) {
+    if (!find(key)->is_array() || !item.is_number_integer() || !is_between(item, least, most)) {
+      refuse(key, format_text("but it must be a list of whole numbers from {} to {}", least, most));
+    }
+    items.push_back(item.get<int32_t>());
+  }
+  return items;
+}
+
+std::vector<std::string> Settings::keys() const {
+  std::vector<std::string> names;
+  for (const auto& item : object_->items()) names.push_back(item.key());
+  return names;
+}
+
 bool Settings::equals(const char* key, std::string_view json) const {
   const Json* value = find(key);
   return value != nullptr && *value == parse_json(json, key);
