@@ -1,42 +1,70 @@
-// What one choice does to its logits before each draw: its biases, its penalties and its constraint.
+// What one choice or beam does to its logits before each draw: its biases, penalties, bans and constraint.
 #pragma once
 
 #include <memory>
-#include <unordered_map>
+#include <span>
 #include <vector>
 
 #include "engine/engine.h"
-#include "schedule/step.h"
+#include "schedule/row_edits.h"
+#include "schedule/step.h"  // TEMPORARY
 
 namespace tessera {
 
-// It follows the tokens that are delivered and nothing else, so preemption and dropped draws leave it right.
+// It follows the tokens that are delivered and nothing else, so preemption and dropped draws leave it right. A copy
+// serves another choice or beam, and shares what never changes.
 class LogitEditor {
  public:
+  // Beams always need one, since it asks for their log-softmax.
   static bool is_needed(const GenerationRequest& request);
 
+  // For a request that has been validated.
   LogitEditor(const GenerationRequest& request, int32_t vocab_size);
 
-  // Appends the edits for the next token, whose logits are in `row`. Throws whatever the constraint does.
-  void add_edits(int32_t row, LogitEdits& edits);
+  // Appends the edits for the next token, whose logits are in `row`, and for the token after each draft, in the rows
+  // that follow. Those after a draft that the constraint forbids get none, since it cannot be drawn. The editor is left
+  // as it was. Throws whatever the constraint does, and then appends nothing.
+  void add_edits(int32_t row, RowEdits& edits, std::span<const int32_t> drafts = {});
+  void add_edits(int32_t row, LogitEdits& edits);  // TEMPORARY
   // Moves past an output token, and returns whether the constraint lets nothing follow. Throws if it forbade the token.
   bool accept(int32_t token);
 
  private:
-  struct Entry {
-    int32_t token = 0;
-    float bias = 0;
-    int32_t count = 0;  // in the output
+  struct Rules;
+
+  // Its copy is a clone.
+  struct Constraint : std::unique_ptr<TokenConstraint> {
+    explicit Constraint(const TokenConstraint* from) : unique_ptr(from != nullptr ? from->clone() : nullptr) {}
+    Constraint(const Constraint& other) : Constraint(other.get()) {}
+    Constraint(Constraint&&) = default;
+    Constraint& operator=(Constraint other) {
+      swap(other);
+      return *this;
+    }
+    ~Constraint() = default;
   };
 
-  Entry& entry_of(int32_t token);
+  // How often each of some ids occurs, in order of id.
+  struct Counts {
+    std::vector<int32_t> ids;
+    std::vector<int32_t> counts;
 
-  float presence_penalty_;
-  float frequency_penalty_;
-  std::vector<Entry> entries_;
-  std::unordered_map<int32_t, size_t> index_by_token_;
-  std::unique_ptr<TokenConstraint> constraint_;
-  int32_t num_mask_words_;
+    void add(int32_t id, int32_t change);
+  };
+
+  void count(int32_t token, int32_t change);
+  float top_p_after(float top_p, int32_t token) const;
+  void add_row(int32_t row, float top_p, RowEdits& edits);
+  void add_bans(std::vector<int32_t>& words) const;
+
+  std::shared_ptr<const Rules> rules_;
+  Constraint constraint_;
+  float top_p_;
+  int32_t num_output_ = 0;
+  // Each is kept only if a rule reads it.
+  std::vector<int32_t> history_;  // the prompt, then the output
+  Counts in_history_;
+  Counts in_output_;
 };
 
 }  // namespace tessera
