@@ -27,12 +27,27 @@ struct TensorNames {
   std::string_view query_norm;
   std::string_view key_norm;
   std::string_view attention_out;
+  std::string_view attention_out_norm;
   std::string_view mlp_norm;
   Parts mlp_in;  // gates first
   std::string_view mlp_out;
-  bool transposed = false;  // a layer's matrices are stored as [inputs, outputs]
+  std::string_view mlp_out_norm;
 
-  std::array<std::string_view, 2> ignored_suffixes;  // of saved buffers that are not parameters
+  std::string_view router;
+  std::string_view experts;  // with an expert's index, the prefix of the next two
+  Parts expert_in;
+  std::string_view expert_out;
+
+  bool transposed = false;       // a layer's matrices are stored as [inputs, outputs]
+  bool interleaved_qkv = false;  // one module holds each KV head's queries, key and value in turn
+  bool stacked_experts = false;  // one tensor, with no index or ".weight" in its name, holds a matrix of every expert
+
+  std::array<std::string_view, 4> ignored_suffixes;  // of saved buffers that are not parameters
+  std::array<std::string_view, 2> ignored_prefixes;  // of the parts that do not make text
+
+  // Another way in which the family is saved, which a checkpoint follows if one of its names holds that one's `mark`.
+  const TensorNames* alternative = nullptr;
+  std::string_view mark;
 };
 
 ModelSpec read_gpt2(const Settings& config);

@@ -1,86 +1,288 @@
 #include "model/forward.h"
 
+#include <algorithm>
+
+#include "model/layout.h"
+
 namespace tessera {
 namespace {
 
-Linear project(const Matrix& in, const Projection& projection, const Matrix& out,
-               Activation activation = Activation::none) {
-  return {.in = in, .weight = projection.weight, .bias = projection.bias, .activation = activation, .out = out};
+// Starts a norm by adding what the layer before `next` left in the deltas.
+AddNorm close_layer(const Weights& weights, const Activations& activations, int32_t next, int32_t num_tokens) {
+  AddNorm op{.residual = activations.residual.first_rows(num_tokens)};
+  if (next > 0) {
+    op.delta = activations.delta.first_rows(num_tokens);
+    op.delta_norm = weights.layers[next - 1].mlp_out_norm;
+    op.second_delta = activations.parallel_delta.first_rows(num_tokens);
+  }
+  return op;
+}
+
+class LayerPass {
+ public:
+  LayerPass(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
+            int32_t index, const Batch& batch, const StepAdapters& adapters)
+      : backend_(backend),
+        spec_(spec),
+        weights_(weights),
+        room_(activations),
+        index_(index),
+        layer_(weights.layers[index]),
+        batch_(batch),
+        adapters_(adapters.layers.empty() ? PerSite<AdapterWeights>{} : adapters.layers[index]) {}
+
+  // Each block leaves its result in a delta, and the next norm adds it to the residual.
+  void run(const KvLayer& cache) {
+    Operand normed = input_of(Site::qkv, room_.normed, batch_.num_tokens);
+    // One norm serves both blocks unless they round it, which each may do in its own way.
+    const bool norm_once = spec_.shared_norm && !takes_codes(Site::qkv) && !takes_codes(Site::mlp_in);
+    normalize(close_layer(weights_, room_, index_, batch_.num_tokens), layer_.attention_norm, normed);
+    attend(normed, cache, rows(spec_.parallel ? room_.parallel_delta : room_.delta));
+
+    const bool has_experts = spec_.layers[index_].has_experts;
+    normed = has_experts ? Operand{rows(room_.normed.plain)} : input_of(Site::mlp_in, room_.normed, batch_.num_tokens);
+    if (!norm_once) {
+      normalize({.residual = rows(room_.residual),
+                 .delta = spec_.parallel ? Matrix{} : rows(room_.delta),
+                 .delta_norm = layer_.attention_out_norm},
+                layer_.mlp_norm, normed);
+    }
+    if (has_experts) {
+      run_experts(normed.plain);
+    } else {
+      const Operand hidden = input_of(Site::mlp_out, room_.hidden, batch_.num_tokens);
+      project(Site::mlp_in, normed, hidden);
+      project(Site::mlp_out, hidden, {rows(room_.delta)});
+    }
+  }
+
+ private:
+  // Activations as one operation writes them and the next reads them.
+  struct Operand {
+    Matrix plain;
+    QuantizedRows quantized;
+  };
+
+  Matrix rows(const Matrix& matrix) const { return matrix.first_rows(batch_.num_tokens); }
+
+  bool takes_codes(Site site) const { return layer_[site].weight.quantization.input != InputCodes::none; }
+
+  Operand input_of(Site site, const ProjectionInput& room, int32_t num_rows) const {
+    Operand input{room.plain.first_rows(num_rows)};
+    if (takes_codes(site)) {
+      input.quantized = {.codes = room.codes.first_rows(num_rows),
+                         .scales = room.scales,
+                         .fixed_scale = layer_[site].input_scale,
+                         .keep_plain = adapters_[site].rank > 0};
+      if (layer_[site].weight.quantization.input == InputCodes::int8) input.quantized.codes.dtype = DType::int8;
+    }
+    return input;
+  }
+
+  void normalize(AddNorm op, const Norm& norm, const Operand& out) {
+    op.norm = norm;
+    op.out = out.plain;
+    op.quantized = out.quantized;
+    op.carry = spec_.carry;
+    backend_.add_norm(op);
+  }
+
+  void project(Site site, const Operand& in, const Operand& out, const int32_t* expert_offsets = nullptr) {
+    const Projection& projection = layer_[site];
+    Matrix addend;
+    if (const AdapterWeights& update = adapters_[site]; update.rank > 0) {
+      Matrix low = rows(room_.low);
+      low.num_columns = update.num_parts * update.rank;
+      addend = rows(room_.addend);
+      addend.num_columns = projection.weight.num_outputs;
+      backend_.adapt({.in = in.plain, .weights = update, .batch = batch_, .low = low, .out = addend});
+    }
+    backend_.linear({.in = in.plain,
+                     .weight = projection.weight,
+                     .bias = projection.bias,
+                     .activation = site == Site::mlp_in ? spec_.activation : Activation::none,
+                     .out = out.plain,
+                     .quantized_in = in.quantized,
+                     .quantized = out.quantized,
+                     .addend = addend,
+                     .input_order = projection.input_order,
+                     .expert_offsets = expert_offsets});
+  }
+
+  void attend(const Operand& normed, KvLayer cache, const Matrix& delta) {
+    const LayerSpec& layer_spec = spec_.layers[index_];
+    const Matrix qkv = rows(room_.qkv);
+    const Operand mixed = input_of(Site::attention_out, room_.mixed, batch_.num_tokens);
+    if (cache.dtype == DType::fp8) {
+      cache.key_scale = layer_.key_scale;
+      cache.value_scale = layer_.value_scale;
+    }
+    project(Site::qkv, normed, {qkv});
+    backend_.rope_store({.qkv = qkv,
+                         .heads = spec_.heads,
+                         .angles = rows(layer_spec.local_rope ? room_.local_angles : room_.angles),
+                         .query_norm = layer_.query_norm,
+                         .key_norm = layer_.key_norm,
+                         .cache = cache,
+                         .batch = batch_,
+                         .pair_distance = spec_.pair_distance});
+    backend_.attention({.qkv = qkv,
+                        .heads = spec_.heads,
+                        .scale = spec_.attention_scale,
+                        .cache = cache,
+                        .batch = batch_,
+                        .out = mixed.plain,
+                        .quantized = mixed.quantized,
+                        .window = layer_spec.window,
+                        .soft_cap = spec_.attention_cap,
+                        .slopes = weights_.slopes});
+    project(Site::attention_out, mixed, {delta});
+  }
+
+  void run_experts(const Matrix& normed) {
+    const int32_t num_rows = batch_.num_tokens * spec_.experts.num_chosen;
+    const Matrix logits = rows(room_.router_logits);
+    const Operand in = input_of(Site::mlp_in, room_.expert_in, num_rows);
+    const Operand hidden = input_of(Site::mlp_out, room_.expert_hidden, num_rows);
+    const Matrix out = room_.expert_out.first_rows(num_rows);
+    backend_.linear({.in = normed, .weight = layer_.router, .out = logits});
+    backend_.route({.logits = logits,
+                    .renormalize = spec_.experts.renormalize,
+                    .batch = batch_,
+                    .routing = room_.routing,
+                    .in = normed,
+                    .out = in.plain,
+                    .quantized = in.quantized});
+    project(Site::mlp_in, in, hidden, room_.routing.offsets);
+    project(Site::mlp_out, hidden, {out}, room_.routing.offsets);
+    backend_.combine({.in = out, .routing = room_.routing, .out = rows(room_.delta)});
+  }
+
+  Backend& backend_;
+  const ModelSpec& spec_;
+  const Weights& weights_;
+  const Activations& room_;
+  int32_t index_;
+  const LayerWeights& layer_;
+  const Batch& batch_;
+  PerSite<AdapterWeights> adapters_;
+};
+
+// What the layers that have experts, or those that have none, ask of the workspace.
+struct Needs {
+  int32_t hidden_width = 0;
+  int32_t max_outputs = 0;
+  PerSite<bool> codes{};
+};
+
+Needs needs_of(const ModelSpec& spec, bool has_experts) {
+  Needs needs;
+  for (const LayerSpec& layer : spec.layers) {
+    for (const Site site : sites) {
+      const bool is_expert = layer.has_experts && (site == Site::mlp_in || site == Site::mlp_out);
+      if (is_expert != has_experts) continue;
+      const Weight weight = shape_of(spec, layer, site);
+      if (site == Site::mlp_out) needs.hidden_width = weight.num_inputs;
+      needs.max_outputs = std::max(needs.max_outputs, weight.num_outputs);
+      needs.codes[site] |= weight.quantization.input != InputCodes::none;
+    }
+  }
+  return needs;
 }
 
 }  // namespace
 
-Activations carve_activations(Workspace& workspace, const ModelSpec& spec, DType dtype, const StepLimits& limits) {
+Activations carve_activations(Workspace& workspace, const ModelSpec& spec, DType dtype, const StepLimits& limits,
+                              int32_t max_adapter_rank) {
   const int32_t num_tokens = limits.max_tokens;
+  const int32_t num_sorted = num_tokens * spec.experts.num_chosen;
+  const int32_t num_samples = std::max(limits.max_samples, limits.max_slices);
   const Heads heads = spec.heads;
+  const Needs dense = needs_of(spec, false);
+  const Needs experts = needs_of(spec, true);
+  const auto take_angles = [&](const Rope& rope) {
+    return workspace.take_matrix(DType::fp32, num_tokens, 2 * static_cast<int32_t>(rope.frequencies.size()));
+  };
+  const auto take_input = [&](int32_t num_rows, int32_t width, bool with_codes) {
+    return ProjectionInput{workspace.take_matrix(dtype, num_rows, width),
+                           workspace.take_matrix(DType::fp8, num_rows, with_codes ? width : 0),
+                           workspace.take<float>(with_codes ? num_rows : 0)};
+  };
   return {
       .residual = workspace.take_matrix(DType::fp32, num_tokens, spec.width),
-      .angles = workspace.take_matrix(DType::fp32, num_tokens, spec.rope_frequencies.empty() ? 0 : heads.size),
-      .normed = workspace.take_matrix(dtype, num_tokens, spec.width),
+      .angles = take_angles(spec.rope),
+      .local_angles = take_angles(spec.local_rope),
+      .normed = take_input(num_tokens, spec.width, dense.codes.qkv || dense.codes.mlp_in),
       .qkv = workspace.take_matrix(dtype, num_tokens, (heads.num_query + 2 * heads.num_kv) * heads.size),
-      .mixed = workspace.take_matrix(dtype, num_tokens, heads.num_query * heads.size),
-      .hidden = workspace.take_matrix(dtype, num_tokens, spec.mlp_width),
+      .mixed = take_input(num_tokens, heads.num_query * heads.size, dense.codes.attention_out),
+      .hidden = take_input(num_tokens, dense.hidden_width, dense.codes.mlp_out),
       .delta = workspace.take_matrix(dtype, num_tokens, spec.width),
-      .sampled = workspace.take_matrix(dtype, limits.max_slices, spec.width),
-      .logits = workspace.take_matrix(DType::fp32, limits.max_slices, spec.vocab_size),
+      .parallel_delta = workspace.take_matrix(dtype, num_tokens, spec.parallel ? spec.width : 0),
+      .router_logits = workspace.take_matrix(DType::fp32, num_tokens, spec.experts.count),
+      .routing = {.num_experts = spec.experts.count,
+                  .num_chosen = spec.experts.num_chosen,
+                  .offsets = workspace.take<int32_t>(num_sorted > 0 ? spec.experts.count + 1 : 0),
+                  .rows = workspace.take<int32_t>(num_sorted),
+                  .shares = workspace.take<float>(num_sorted)},
+      .expert_in = take_input(num_sorted, spec.width, experts.codes.mlp_in),
+      .expert_hidden = take_input(num_sorted, experts.hidden_width, experts.codes.mlp_out),
+      .expert_out = workspace.take_matrix(dtype, num_sorted, spec.width),
+      .low = workspace.take_matrix(DType::fp32, num_tokens, 3 * max_adapter_rank),
+      .addend = workspace.take_matrix(dtype, num_tokens, max_adapter_rank > 0 ? dense.max_outputs : 0),
+      .sampled = workspace.take_matrix(dtype, num_samples, spec.width),
+      .logits = workspace.take_matrix(DType::fp32, num_samples, spec.vocab_size),
   };
 }
 
 void forward(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
-             std::span<const KvLayer> cache, const Batch& batch) {
-  const Matrix x = activations.residual.first_rows(batch.num_tokens);
-  const Matrix angles = activations.angles.first_rows(batch.num_tokens);
-  const Matrix normed = activations.normed.first_rows(batch.num_tokens);
-  const Matrix qkv = activations.qkv.first_rows(batch.num_tokens);
-  const Matrix mixed = activations.mixed.first_rows(batch.num_tokens);
-  const Matrix hidden = activations.hidden.first_rows(batch.num_tokens);
-  const Matrix delta = activations.delta.first_rows(batch.num_tokens);
-
-  backend.embed(
-      {.table = weights.token_table, .position_table = weights.position_table, .batch = batch, .residual = x});
-  if (weights.rope_frequencies != nullptr) {
-    backend.rope_angles({.frequencies = weights.rope_frequencies, .batch = batch, .out = angles});
+             std::span<const KvLayer> cache, const Batch& batch, const StepAdapters& adapters) {
+  embed_tokens(backend, spec, weights, activations, batch, adapters);
+  for (int32_t index = 0; index < spec.num_layers; ++index) {
+    forward_layer(backend, spec, weights, activations, index, cache[index], batch, adapters);
   }
-
-  // Each block leaves its result in `delta`, and the next norm adds it to the residual.
-  for (size_t index = 0; index < weights.layers.size(); ++index) {
-    const LayerWeights& layer = weights.layers[index];
-    backend.add_norm(
-        {.residual = x, .delta = index > 0 ? delta : Matrix{}, .norm = layer.attention_norm, .out = normed});
-    backend.linear(project(normed, layer.qkv, qkv));
-    backend.rope_store({.qkv = qkv,
-                        .heads = spec.heads,
-                        .angles = angles,
-                        .query_norm = layer.query_norm,
-                        .key_norm = layer.key_norm,
-                        .cache = cache[index],
-                        .batch = batch});
-    backend.attention({.qkv = qkv,
-                       .heads = spec.heads,
-                       .scale = spec.attention_scale,
-                       .cache = cache[index],
-                       .batch = batch,
-                       .out = mixed});
-    backend.linear(project(mixed, layer.attention_out, delta));
-
-    backend.add_norm({.residual = x, .delta = delta, .norm = layer.mlp_norm, .out = normed});
-    backend.linear(project(normed, layer.mlp_in, hidden, spec.activation));
-    backend.linear(project(hidden, layer.mlp_out, delta));
-  }
-
-  if (batch.num_samples > 0)
+  if (batch.num_samples > 0) {
     compute_logits(backend, weights, activations, batch, batch.sampled_from, batch.num_samples);
+  }
+}
+
+void embed_tokens(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
+                  const Batch& batch, const StepAdapters& adapters) {
+  backend.embed({.table = weights.token_table,
+                 .position_table = weights.position_table,
+                 .batch = batch,
+                 .residual = activations.residual.first_rows(batch.num_tokens),
+                 .scale = spec.embedding_scale,
+                 .virtual_tokens = adapters.virtual_tokens});
+  const auto compute_angles = [&](const RopeTable& table, const Rope& rope, const Matrix& angles) {
+    if (table.frequencies == nullptr) return;
+    backend.rope_angles({.frequencies = table.frequencies,
+                         .batch = batch,
+                         .out = angles.first_rows(batch.num_tokens),
+                         .magnitude = rope.magnitude,
+                         .long_frequencies = table.long_frequencies,
+                         .two_positions = spec.two_positions});
+  };
+  compute_angles(weights.rope, spec.rope, activations.angles);
+  compute_angles(weights.local_rope, spec.local_rope, activations.local_angles);
+}
+
+void forward_layer(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
+                   int32_t index, const KvLayer& cache, const Batch& batch, const StepAdapters& adapters) {
+  LayerPass(backend, spec, weights, activations, index, batch, adapters).run(cache);
 }
 
 void compute_logits(Backend& backend, const Weights& weights, const Activations& activations, const Batch& batch,
                     const int32_t* from, int32_t count) {
-  const Matrix sampled = activations.sampled.first_rows(count);
-  backend.add_norm({.residual = activations.residual.first_rows(batch.num_tokens),
-                    .delta = activations.delta.first_rows(batch.num_tokens),
-                    .norm = weights.final_norm,
-                    .gather = from,
-                    .out = sampled});
-  backend.linear({.in = sampled, .weight = weights.head, .out = activations.logits.first_rows(count)});
+  AddNorm last = close_layer(weights, activations, static_cast<int32_t>(weights.layers.size()), batch.num_tokens);
+  last.norm = weights.final_norm;
+  last.gather = from;
+  last.out = activations.sampled.first_rows(count);
+  backend.add_norm(last);
+  backend.linear({.in = last.out,
+                  .weight = weights.head,
+                  .bias = weights.head_bias,
+                  .out = activations.logits.first_rows(count),
+                  .soft_cap = weights.logit_cap});
 }
 
 }  // namespace tessera

@@ -4,32 +4,61 @@
 #include <span>
 
 #include "base/workspace.h"
+#include "model/adapters.h"
 #include "model/spec.h"
 #include "model/weights.h"
 #include "ops/backend.h"
 
 namespace tessera {
 
-// Room for the largest step: a row for each token, unless a comment says otherwise.
-struct Activations {
-  Matrix residual;  // fp32
-  Matrix angles;    // fp32; null without RoPE
-  Matrix normed;
-  Matrix qkv;
-  Matrix mixed;
-  Matrix hidden;
-  Matrix delta;    // what attention or the MLP adds to the residual
-  Matrix sampled;  // a row for each slice
-  Matrix logits;   // fp32, a row for each slice and a column for each id
+// The input of a projection, with room for its 8-bit copy if some layer's weight takes InputCodes.
+struct ProjectionInput {
+  Matrix plain;
+  Matrix codes;
+  float* scales = nullptr;
 };
 
-// `dtype` is the back end's activation type.
-Activations carve_activations(Workspace& workspace, const ModelSpec& spec, DType dtype, const StepLimits& limits);
+// Room for the largest step: a row for each token, unless a comment says otherwise. What a model does not need is null.
+struct Activations {
+  Matrix residual;      // fp32
+  Matrix angles;        // fp32
+  Matrix local_angles;  // fp32
+  ProjectionInput normed;
+  Matrix qkv;
+  ProjectionInput mixed;
+  ProjectionInput hidden;
+  Matrix delta;           // what attention or the MLP adds to the residual
+  Matrix parallel_delta;  // attention's, where the MLP runs beside it
 
-// Enqueues a prepared batch through the model, with one KvLayer for each layer. Sample i's logits end up in row i of
-// `activations.logits`. Calls only operations, so it can run inside Backend::run_graph.
+  Matrix router_logits;  // fp32
+  Routing routing;
+  ProjectionInput expert_in;  // sorted, as are the next two
+  ProjectionInput expert_hidden;
+  Matrix expert_out;
+
+  Matrix low;  // fp32, for adapters, as is the next
+  Matrix addend;
+
+  Matrix sampled;  // a row for each sample
+  Matrix logits;   // fp32, a row for each sample and a column for each id
+};
+
+// `dtype` is the back end's activation type. There are at least as many rows of logits as slices.
+Activations carve_activations(Workspace& workspace, const ModelSpec& spec, DType dtype, const StepLimits& limits,
+                              int32_t max_adapter_rank = 0);
+
+// Enqueues a prepared batch through the model, with one KvLayer for each layer, whose scales come from the weights.
+// Sample i's logits end up in row i of `activations.logits`. Calls only operations, so it can run inside
+// Backend::run_graph.
 void forward(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
-             std::span<const KvLayer> cache, const Batch& batch);
+             std::span<const KvLayer> cache, const Batch& batch, const StepAdapters& adapters = {});
+
+// The parts of `forward`, for those that take a layer at a time. One layer hands the next its residual, its two deltas
+// and the angles, all of which but the angles it overwrites.
+void embed_tokens(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
+                  const Batch& batch, const StepAdapters& adapters = {});
+void forward_layer(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
+                   int32_t index, const KvLayer& cache, const Batch& batch, const StepAdapters& adapters = {});
 
 // The end of `forward`, which may be run again after it: row i of `activations.logits` gets the logits that follow the
 // batch's token from[i]. `from` is in the back end's memory, and `count` is at most the number of rows.

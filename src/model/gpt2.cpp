@@ -32,7 +32,7 @@ ModelSpec read_gpt2(const Settings& config) {
   // transformers also takes Llama's spelling of these sizes, and prefers it.
   const auto either = [&](const char* alias, const char* key) { return config.has(alias) ? alias : key; };
 
-  ModelSpec spec{.names = &gpt2_names, .norm = NormKind::layer};
+  ModelSpec spec{.names = &gpt2_names, .norm = NormKind::layer, .position_table = true};
   spec.qkv_bias = spec.attention_out_bias = spec.mlp_bias = true;
   spec.vocab_size = config.integer("vocab_size", 1, max_vocab_size).value_or(50257);
   spec.max_context =

@@ -60,7 +60,7 @@ ModelSpec read_llama_like(const Settings& config, const LlamaDefaults& defaults)
   spec.norm_epsilon = static_cast<float>(config.number("rms_norm_eps", 0, 1).value_or(1e-6));
   spec.activation = read_activation(config, "hidden_act", Activation::silu);
   spec.tied_head = config.flag("tie_word_embeddings").value_or(false);
-  spec.rope_frequencies = read_rope_frequencies(config, spec.heads.size, spec.max_context);
+  spec.rope.frequencies = spec.rope_frequencies = read_rope_frequencies(config, spec.heads.size, spec.max_context);
   return spec;
 }
 

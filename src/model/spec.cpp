@@ -1,7 +1,10 @@
 #include "model/spec.h"
 
+#include <algorithm>
+
 #include "base/format.h"
 #include "model/family.h"
+#include "model/layout.h"
 
 namespace tessera {
 namespace {
@@ -78,7 +81,30 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   ModelSpec spec = family.read(config);
   spec.family = family.model_type;
   spec.stored_dtype = read_stored_dtype(config);
+  spec.layers.resize(spec.num_layers);
   return spec;
+}
+
+void limit_attention(ModelSpec& spec, int32_t window) {
+  for (LayerSpec& layer : spec.layers) layer.window = layer.window == 0 ? window : std::min(layer.window, window);
+}
+
+Workload workload_of(const ModelSpec& spec) {
+  Workload workload{.heads = spec.heads,
+                    .width = spec.width,
+                    .vocab_size = spec.vocab_size,
+                    .windows = {spec.layers[0].window, spec.layers[0].window},
+                    .num_experts = spec.experts.count,
+                    .num_chosen_experts = spec.experts.num_chosen};
+  for (const LayerSpec& layer : spec.layers) {
+    if (layer.window != workload.windows[0]) workload.windows[1] = layer.window;
+    for (const Site site : sites) {
+      const int32_t num_inputs = shape_of(spec, layer, site).num_inputs;
+      workload.max_linear_inputs = std::max(workload.max_linear_inputs, num_inputs);
+      if (layer.formats[site].ordered) workload.max_ordered_inputs = std::max(workload.max_ordered_inputs, num_inputs);
+    }
+  }
+  return workload;
 }
 
 }  // namespace tessera

@@ -3,40 +3,14 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <vector>
 
 #include "checkpoint/progress.h"
 #include "checkpoint/safetensors.h"
+#include "model/parameters.h"
 #include "model/spec.h"
 #include "ops/backend.h"
 
 namespace tessera {
-
-struct Projection {
-  Weight weight;
-  const float* bias = nullptr;  // optional
-};
-
-struct LayerWeights {
-  Norm attention_norm;
-  Projection qkv;
-  Norm query_norm;  // optional, with key_norm
-  Norm key_norm;
-  Projection attention_out;
-  Norm mlp_norm;
-  Projection mlp_in;
-  Projection mlp_out;
-};
-
-struct Weights {
-  Buffer memory;  // holds all the rest
-  Weight token_table;
-  Weight position_table;                    // optional
-  const float* rope_frequencies = nullptr;  // optional
-  std::vector<LayerWeights> layers;
-  Norm final_norm;
-  Weight head;  // the token table, if tied
-};
 
 // A checkpoint whose tensors are exactly those that its spec needs.
 struct Checkpoint {

@@ -214,7 +214,7 @@ TEST(RandomWeights, FillThePlannedAllocationWithUnitGainsAndDistinctMatrices) {
   EXPECT_EQ(&bytes_of(weights.head).back() + 1, weights.memory.get() + weights_bytes(spec, *backend, DType::fp32));
   EXPECT_EQ(weights.layers[1].mlp_norm.gain[63], 1);
   EXPECT_EQ(weights.layers[1].qkv.bias[191], 0);
-  EXPECT_EQ(weights.rope_frequencies[31], spec.rope_frequencies[31]);
+  EXPECT_EQ(weights.rope.frequencies[31], spec.rope_frequencies[31]);
 
   EXPECT_FALSE(std::ranges::equal(bytes_of(weights.layers[0].qkv.weight), bytes_of(weights.layers[1].qkv.weight)));
   const Weights again = random_weights(spec, *backend, DType::fp32);
