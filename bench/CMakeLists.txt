@@ -1,4 +1,6 @@
 if(TESSERA_CUDA)
-  add_executable(kernel_bench kernel_bench.cpp)
-  target_link_libraries(kernel_bench PRIVATE tessera_cuda)
+  foreach(program kernel_bench attention_bench)
+    add_executable(${program} ${program}.cpp)
+    target_link_libraries(${program} PRIVATE tessera_cuda)
+  endforeach()
 endif()

@@ -94,7 +94,7 @@ def attention_rows(build: Path) -> Iterable[Row]:
     from gpu_ceilings import attention_seconds
 
     shapes = [(64, 128, 128), (8, 2048, 2048), (2, 8192, 8192), (1, 32768, 32768), (64, 1, 2048), (1, 1, 32768)]
-    runs = json_lines(build / "kernel_bench", "attention", ",".join("x".join(map(str, shape)) for shape in shapes))
+    runs = json_lines(build / "attention_bench", ",".join("x".join(map(str, shape)) for shape in shapes))
     for (batch, queries, keys), run in zip(shapes, runs, strict=True):
         name = f"{'Prefill' if queries > 1 else 'Decode'}, {batch} × {keys:,}"
         yield name, attention_seconds(batch, queries, keys) * 1e6, run["us"]
@@ -120,7 +120,7 @@ def cpu_rows(build: Path, shape: Path, llama_cpp: Path, threads: int) -> Iterabl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, default=BENCH.parent / "build", help="holds tessera and kernel_bench")
+    parser.add_argument("--build", type=Path, default=BENCH.parent / "build", help="holds tessera and the benches")
     parser.add_argument("--shape", type=Path, action="append", help="a folder with a Llama config.json; repeatable")
     parser.add_argument("--only", choices=["steps", "kernels"], help="run one half of the GPU comparison")
     parser.add_argument(

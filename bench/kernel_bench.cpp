@@ -1,34 +1,23 @@
-// Times single GPU kernels on random data, and prints a JSON line for each case.
+// Times the GPU's GEMM on random data, and prints a JSON line for each case.
 //
 //   kernel_bench gemm ROWS,... OUTPUTSxINPUTS[g],...    the planned instance; g marks a gated weight
 //   kernel_bench sweep ROWS,... OUTPUTSxINPUTS[g],...   every instance and split that could win, to tune the planner
-//   kernel_bench attention BATCHxQUERIESxKEYS,...       Llama 3.1 8B's heads
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <cstdio>
-#include <numeric>
 #include <random>
-#include <sstream>
 #include <vector>
 
 #include "base/format.h"
 #include "base/random.h"
-#include "cuda/cuda_backend.h"
 #include "cuda/kernels.h"
 #include "cuda/packed_weight.h"
+#include "gpu_bench.h"
 
 namespace tessera {
 namespace {
 
 constexpr int64_t beyond_l2_bytes = 400'000'000;
-
-std::vector<std::string> split(const std::string& text, char separator) {
-  std::vector<std::string> parts;
-  std::istringstream stream(text);
-  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
-  return parts;
-}
 
 float to_bf16_and_back(float value) {
   uint16_t bits = 0;
@@ -37,7 +26,7 @@ float to_bf16_and_back(float value) {
   return value;
 }
 
-class Bench {
+class Bench : GpuBench {
  public:
   void gemm(int32_t num_rows, Weight weight, bool sweep) {
     std::vector<Weight> copies;
@@ -67,72 +56,7 @@ class Bench {
     buffers_.clear();
   }
 
-  void attention(int32_t num_slices, int32_t num_queries, int32_t num_keys) {
-    constexpr Heads heads{32, 8, 128};
-    constexpr int32_t page_size = 64;
-    const int32_t num_tokens = num_slices * num_queries, pages_each = ceil_div(num_keys, page_size);
-    const Workload workload{DType::bf16, heads, 4096, page_size, {num_tokens, num_slices, num_keys}};
-    Workspace scratch(allocate(backend_->scratch_bytes(workload)));
-    const auto work = cuda::AttentionWork::carve(scratch, workload, queue_.num_sms());
-
-    std::vector<Slice> slices(num_slices);
-    for (int32_t i = 0; i < num_slices; ++i) {
-      slices[i] = {i, i * num_queries, num_queries, num_keys - num_queries, i * pages_each};
-    }
-    std::vector<int32_t> pages(static_cast<size_t>(num_slices) * pages_each), zeros(num_tokens);
-    std::iota(pages.begin(), pages.end(), 0);
-    std::ranges::shuffle(pages, std::mt19937(1));
-    const Batch batch{.num_tokens = num_tokens,
-                      .num_slices = num_slices,
-                      .page_size = page_size,
-                      .single_tokens = num_queries == 1,
-                      .slices = on_device(slices),
-                      .tokens = on_device(zeros),
-                      .pages = on_device(pages),
-                      .positions = on_device(zeros),
-                      .slots = on_device(zeros)};
-    Attention op{.qkv = random_matrix(num_tokens, (heads.num_query + 2 * heads.num_kv) * heads.size),
-                 .heads = heads,
-                 .scale = 1 / std::sqrt(float{heads.size}),
-                 .batch = batch,
-                 .out = random_matrix(num_tokens, heads.num_query * heads.size)};
-    std::vector<KvLayer> layers(8);
-    for (KvLayer& layer : layers) {
-      layer.num_pages = static_cast<int32_t>(pages.size());
-      layer.data = random_matrix(layer.num_pages * page_size, 2 * heads.num_kv * heads.size).data;
-    }
-    cuda::check(cudaDeviceSynchronize(), "setting up");
-    cuda::prepare(queue_, batch, work);
-    const double microseconds = time(layers.size(), false, [&](size_t call) {
-      op.cache = layers[call];
-      cuda::attention(queue_, op, work);
-    });
-    print(format_text(R"({{"batch":{},"queries":{},"keys":{},"us":{:.2f}}})", num_slices, num_queries, num_keys,
-                      microseconds));
-    buffers_.clear();
-  }
-
  private:
-  static void print(const std::string& line) { std::puts(line.c_str()), std::fflush(stdout); }
-
-  void* allocate(int64_t bytes) { return buffers_.emplace_back(backend_->allocate(bytes)).get(); }
-
-  template <class T>
-  T* on_device(const std::vector<T>& values) {
-    void* data = allocate(values.size() * sizeof(T));
-    backend_->upload(data, values.data(), values.size() * sizeof(T));
-    return static_cast<T*>(data);
-  }
-
-  // A packed weight is as random as any other order of the same numbers.
-  Matrix random_matrix(int32_t num_rows, int32_t num_columns) {
-    Weight filler{.num_outputs = round_up(num_rows, 64), .num_inputs = round_up(num_columns, 64)};
-    filler.data = allocate(cuda::packed_bytes(filler));
-    backend_->randomize(filler, buffers_.size(), 1);
-    cuda::check(cudaDeviceSynchronize(), "setting up");
-    return {filler.data, DType::bf16, num_rows, num_columns, filler.num_inputs};
-  }
-
   std::vector<cuda::GemmPlan> contenders(cuda::GemmShape shape) const {
     std::vector<cuda::GemmPlan> plans;
     for (int instance = 0; instance < static_cast<int>(cuda::gemm_instances.size()); ++instance) {
@@ -145,35 +69,6 @@ class Bench {
       }
     }
     return plans;
-  }
-
-  // The median over replays of one graph of calls, for each call. Chained calls overlap as they do in a model, which
-  // is what tuning should see; the libraries' calls do not, so neither do those that are compared with them.
-  template <class Call>
-  double time(size_t num_calls, bool chained, Call call) {
-    cudaGraph_t graph = nullptr;
-    cudaGraphExec_t instance = nullptr;
-    cuda::check(cudaStreamBeginCapture(queue_.stream(), cudaStreamCaptureModeThreadLocal), "recording");
-    for (size_t i = 0; i < num_calls; ++i) {
-      if (i == 0 || !chained) queue_.fence();
-      call(i);
-    }
-    cuda::check(cudaStreamEndCapture(queue_.stream(), &graph), "recording");
-    cuda::check(cudaGraphInstantiate(&instance, graph), "recording");
-    cudaEvent_t start = nullptr, end = nullptr;
-    cudaEventCreate(&start), cudaEventCreate(&end);
-    cuda::check(cudaDeviceSynchronize(), "setting up");
-    std::vector<float> milliseconds(11);
-    for (float& elapsed : milliseconds) {
-      cudaEventRecord(start, queue_.stream());
-      cudaGraphLaunch(instance, queue_.stream());
-      cudaEventRecord(end, queue_.stream());
-      cuda::check(cudaEventSynchronize(end), "timing");
-      cudaEventElapsedTime(&elapsed, start, end);
-    }
-    cudaEventDestroy(start), cudaEventDestroy(end), cudaGraphExecDestroy(instance), cudaGraphDestroy(graph);
-    std::sort(milliseconds.begin() + 2, milliseconds.end());  // two warm up
-    return milliseconds[6] * 1e3 / static_cast<double>(num_calls);
   }
 
   std::vector<float> read_row(const Matrix& matrix, int32_t row) {
@@ -202,10 +97,6 @@ class Bench {
     }
     return true;
   }
-
-  std::unique_ptr<Backend> backend_ = make_cuda_backend(0);
-  cuda::Queue queue_{cudaStreamPerThread, cuda::describe_chip(0)};
-  std::vector<Buffer> buffers_;
 };
 
 void run(const std::vector<std::string>& words) {
@@ -219,14 +110,8 @@ void run(const std::vector<std::string>& words) {
         bench.gemm(std::stoi(rows), weight, words[0] == "sweep");
       }
     }
-  } else if (words.size() == 2 && words[0] == "attention") {
-    Bench bench;
-    for (const std::string& shape : split(words[1], ',')) {
-      const auto sizes = split(shape, 'x');
-      bench.attention(std::stoi(sizes.at(0)), std::stoi(sizes.at(1)), std::stoi(sizes.at(2)));
-    }
   } else {
-    fail("usage: kernel_bench gemm|sweep ROWS,... OUTPUTSxINPUTS[g],... or attention BATCHxQUERIESxKEYS,...");
+    fail("usage: kernel_bench gemm|sweep ROWS,... OUTPUTSxINPUTS[g],...");
   }
 }
 
