@@ -7,14 +7,14 @@ namespace {
 constexpr int threads = 1024;
 
 // The last slice that begins at or before the token. Padding slices are empty and come last.
-__device__ Slice slice_of(const Batch& batch, int token) {
+__device__ int slice_of(const Batch& batch, int token) {
   int low = 0;
   for (int high = batch.num_slices; high - low > 1;) {
     const int middle = (low + high) / 2;
     const bool begun = batch.slices[middle].num_tokens > 0 && batch.slices[middle].first_token <= token;
     (begun ? low : high) = middle;
   }
-  return batch.slices[low];
+  return low;
 }
 
 __global__ void __launch_bounds__(threads, 1) prepare_kernel(Batch batch, AttentionWork work) {
@@ -35,21 +35,24 @@ __global__ void __launch_bounds__(threads, 1) prepare_kernel(Batch batch, Attent
   cutter.share(reduce_block(decode_work, Sum{}), work.decode_shares);
 
   for (int token = threadIdx.x; token < batch.num_tokens; token += threads) {
-    const Slice slice = slice_of(batch, token);
-    int position = 0, slot = -1;
-    if (token < slice.first_token + slice.num_tokens) {
-      position = slice.position + token - slice.first_token;
-      slot = batch.pages[slice.first_page + position / batch.page_size] * batch.page_size + position % batch.page_size;
-    } else {
-      batch.tokens[token] = 0;
-    }
+    const int index = slice_of(batch, token);
+    const Slice slice = batch.slices[index];
+    const bool pads = token >= slice.first_token + slice.num_tokens;
+    const int position = pads ? 0 : slice.position + token - slice.first_token;
+    if (pads) batch.tokens[token] = 0;
     batch.positions[token] = position;
-    batch.slots[token] = slot;
+    if (batch.token_slices != nullptr) batch.token_slices[token] = pads ? -1 : index;
+    for (int group = 0; group < batch.num_page_groups; ++group) {
+      const int entry = batch.page_index(slice.first_page, position / batch.page_size, group);
+      batch.slots[group * batch.num_tokens + token] =
+          pads ? -1 : batch.pages[entry] * batch.page_size + position % batch.page_size;
+    }
   }
 
   for (int sample = threadIdx.x; sample < batch.num_samples; sample += threads) {
-    const int index = batch.samples[sample].slice;
-    batch.sampled_from[sample] = index < 0 ? 0 : batch.slices[index].first_token + batch.slices[index].num_tokens - 1;
+    const int index = batch.samples[sample].slice, back = batch.samples[sample].back;
+    batch.sampled_from[sample] =
+        index < 0 ? 0 : batch.slices[index].first_token + batch.slices[index].num_tokens - 1 - back;
   }
 
   // The order of slices in a list may vary from run to run. No sum depends on it.
