@@ -41,6 +41,17 @@ struct EditLogits {
   SampleRow* samples = nullptr;  // the batch's
 };
 
+// What an edit that computes `result` from `logit` leaves in its place.
+TESSERA_HOST_DEVICE constexpr float edited(float logit, float result) {
+  if (!(logit >= banned_logit && logit <= -banned_logit)) return logit;
+  if (result < banned_logit) return banned_logit;
+  return result > -banned_logit ? -banned_logit : result;
+}
+
+TESSERA_HOST_DEVICE constexpr float penalized(float logit, float repetition_penalty) {
+  return edited(logit, logit < 0 ? logit * repetition_penalty : logit / repetition_penalty);
+}
+
 // For each sample that is not padding: divides the logits by the temperature, keeps the top_k largest, then the
 // fewest largest of those whose probability reaches top_p (ties at either boundary are all kept), then those with at
 // least min_p times the largest probability, and takes the first id at which the running probability passes
@@ -98,8 +109,8 @@ class Sampling {
  public:
   virtual ~Sampling() = default;
 
-  virtual void add_to_logits(const AddToLogits& op) = 0;
-  virtual void mask_logits(const MaskLogits& op) = 0;
+  virtual void add_to_logits(const AddToLogits&) { throw 0; }       // TEMPORARY
+  virtual void mask_logits(const MaskLogits&) { throw 0; }          // TEMPORARY
   virtual void edit_logits(const EditLogits&) { throw 0; }          // TEMPORARY
   virtual void find_candidates(const FindCandidates&) { throw 0; }  // TEMPORARY
   virtual void sample(const Sample& op) = 0;
