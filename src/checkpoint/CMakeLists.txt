@@ -1,5 +1,5 @@
 tessera_library(checkpoint
-  SOURCES generation_config.cpp quantization_plan.cpp quantization_rules.cpp safetensors.cpp settings.cpp
+  SOURCES generation_config.cpp quantization_plan.cpp quantization_rules.cpp safetensors.cpp settings.cpp stored_codes.cpp
           http.cpp hub.cpp hub_cache.cpp hub_client.cpp hub_settings.cpp
   USES tessera_base tessera_text ${CMAKE_DL_LIBS})
 

@@ -164,7 +164,7 @@ Rules read_compressed_tensors(const Settings& config) {
     for (const std::string& target : settings.texts(key)) {
       if (target.starts_with("re:")) {
         regexes.push_back({starts_like(settings, key, target.substr(3)), format});
-      } else if (target == "Linear" || target == "Conv1D") {
+      } else if (target == "Linear") {
         by_class.push_back({any_module, format});
       } else {
         rules.push_back({[target](std::string_view module) { return module == target; }, format});

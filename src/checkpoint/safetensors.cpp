@@ -59,6 +59,9 @@ std::optional<DType> parse_dtype(std::string_view name) {
   return {};
 }
 
+// 0 for a type that nothing reads.
+int64_t size_of_codes(std::string_view name) { return name == "I32" ? 4 : name == "I8" || name == "F8_E4M3" ? 1 : 0; }
+
 // Bounded far below 2^63, so that sums of a few cannot overflow.
 std::optional<std::vector<int64_t>> parse_sizes(const SortedJson& description, const char* key) {
   const auto list = description.find(key);
@@ -83,8 +86,7 @@ Entry parse_entry(const fs::path& path, const std::string& name, const SortedJso
 
   StoredTensor tensor{.dtype_name = dtype->get<std::string>(), .shape = *shape};
   tensor.dtype = parse_dtype(tensor.dtype_name);
-  if (tensor.dtype) {
-    int64_t bytes = size_of(*tensor.dtype);
+  if (int64_t bytes = tensor.dtype ? size_of(*tensor.dtype) : size_of_codes(tensor.dtype_name); bytes > 0) {
     bool overflowed = false;
     for (const int64_t size : tensor.shape) overflowed |= __builtin_mul_overflow(bytes, size, &bytes);
     if (overflowed || bytes != offsets->back() - offsets->front()) {
@@ -125,6 +127,12 @@ std::shared_ptr<const std::byte> map_file(const fs::path& path, uint64_t bytes) 
 }
 
 }  // namespace
+
+std::string format_shape(const std::vector<int64_t>& shape) {
+  std::string text;
+  for (const int64_t size : shape) text += format_text("{}{}", text.empty() ? "" : ", ", size);
+  return "[" + text + "]";
+}
 
 std::vector<std::string> read_shard_names(const fs::path& index) {
   const SortedJson contents = parse_sorted_json(read_text_file(index), index.string());

@@ -17,10 +17,13 @@ namespace tessera {
 
 struct StoredTensor {
   std::string dtype_name;      // as the file spells it: "BF16", "U8"
-  std::optional<DType> dtype;  // empty for a type that weights cannot have
+  std::optional<DType> dtype;  // empty for a type that plain weights cannot have
   std::vector<int64_t> shape;
   std::span<const std::byte> bytes;  // of any alignment
 };
+
+// "[2, 3]"
+std::string format_shape(const std::vector<int64_t>& shape);
 
 class Safetensors {
  public:
