@@ -85,6 +85,31 @@ struct Packet {
     *reinterpret_cast<Pairs*>(to) = bits;
   }
 
+  // Stores the codes of factor * values at a column of a row.
+  __device__ void store_codes(const Matrix& codes, int64_t row, int column, float factor) const {
+    uint32_t fours[count / 4];
+#pragma unroll
+    for (int i = 0; i < count; i += 4) {
+      const float a = values[i] * factor, b = values[i + 1] * factor, c = values[i + 2] * factor,
+                  d = values[i + 3] * factor;
+      fours[i / 4] = codes.dtype == DType::fp8 ? pack_fp8(a, b, c, d) : pack_int8(a, b, c, d);
+    }
+    uint8_t* to = row_of<uint8_t>(codes, row) + column;
+    if constexpr (count == 4) {
+      *reinterpret_cast<uint32_t*>(to) = fours[0];
+    } else {
+      *reinterpret_cast<uint2*>(to) = {fours[0], fours[1]};
+    }
+  }
+
+  // A NaN gives infinity, so that it survives in the scale: int8 has no code for it.
+  __device__ float largest_magnitude() const {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < count; ++i) largest = fmaxf(largest, fminf(fabsf(values[i]), INFINITY));
+    return largest;
+  }
+
  private:
   struct alignas(2 * count) Pairs {
     uint32_t pairs[count / 2];
@@ -125,6 +150,15 @@ __device__ inline T reduce_block(T value, Combine combine) {
   if (lane == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
   return reduce_lanes(lane < blockDim.x / 32 ? of_warp[lane] : T{}, 32, combine);
+}
+
+// For a block that holds one row: records the row's scale, and gives the factor that makes its codes. `largest` is the
+// greatest magnitude that this thread holds.
+__device__ inline float scale_row(const QuantizedRows& quantized, int row, float largest) {
+  if (quantized.fixed_scale != 0) return fast_reciprocal(quantized.fixed_scale);
+  const float scale = symmetric_scale(reduce_block(largest, Max{}), quantized.codes.dtype == DType::fp8);
+  if (threadIdx.x == 0) quantized.scales[row] = scale;
+  return fast_reciprocal(scale);
 }
 
 }  // namespace tessera::cuda

@@ -7,7 +7,7 @@
 
 namespace tessera::tile::detail {
 
-template <Half T, int num_rows, int num_columns, int panel_bytes = 128>
+template <class T, int num_rows, int num_columns, int panel_bytes = 128>
 struct alignas(1024) SharedTile {
   using Layout = Swizzled<num_rows, sizeof(T), panel_bytes>;
   static constexpr int panel_columns = Layout::panel_columns;
@@ -21,11 +21,11 @@ struct alignas(1024) SharedTile {
   __device__ T* box(int row, int panel) { return elements + (panel * num_rows + row) * panel_columns; }
 };
 
-// A warpgroup's fp32 [64][num_columns], spread over its threads as accumulator_coord() says.
-template <int num_columns>
+// A warpgroup's [64][num_columns], spread over its threads as accumulator_coord() says.
+template <int num_columns, class Sum = float>
 struct Accumulator {
   static constexpr int count = num_columns / 2;
-  float values[count];
+  Sum values[count];
 
   // Removes the first `width` columns and moves the rest up. Registers cannot be indexed, so this is how a loop that is
   // not unrolled walks them.
@@ -51,17 +51,36 @@ struct RegisterTile {
   }
 };
 
+// A wgmma takes 32 bytes of each row. This is where those of step `index` begin in a tile of `num_rows`.
+__device__ constexpr uint32_t step_offset_bytes(int index, int num_rows) {
+  return index / 4 * num_rows * 128 + index % 4 * 32;
+}
+
 // Starts d (+)= a * b^T as one wgmma group.
-template <Half T, int width, int depth>
-__device__ inline void start_product_transposed(Accumulator<width>& d, const SharedTile<T, mma_rows, depth>& a,
+template <class T, int width, int depth, class Sum>
+__device__ inline void start_product_transposed(Accumulator<width, Sum>& d, const SharedTile<T, mma_rows, depth>& a,
                                                 const SharedTile<T, width, depth>& b, bool accumulate) {
   const uint64_t a_start = matrix_descriptor(&a), b_start = matrix_descriptor(&b);
   wgmma_begin();
 #pragma unroll
-  for (int k = 0; k < depth; k += mma_depth) {
-    const int panel = k / 64, bytes_in_row = k % 64 * sizeof(T);
-    Wgmma<T, width>::from_shared(d.values, advance_descriptor(a_start, panel * mma_rows * 128 + bytes_in_row),
-                                 advance_descriptor(b_start, panel * width * 128 + bytes_in_row), accumulate || k > 0);
+  for (int i = 0; i < depth * int{sizeof(T)} / 32; ++i) {
+    Wgmma<T, width>::from_shared(d.values, advance_descriptor(a_start, step_offset_bytes(i, mma_rows)),
+                                 advance_descriptor(b_start, step_offset_bytes(i, width)), accumulate || i > 0);
+  }
+  wgmma_commit();
+}
+
+// The same, with one 128-byte panel of b and as much of a in registers, which are in use until the group ends.
+template <class T, int width, int depth>
+__device__ inline void start_product_transposed(Accumulator<width>& d, uint32_t (&a)[16],
+                                                const SharedTile<T, width, depth>& b, int panel, bool accumulate) {
+  const uint64_t b_start = matrix_descriptor(&b);
+  pin(a);
+  wgmma_begin();
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    Wgmma<T, width>::from_registers_transposed(
+        d.values, a + 4 * i, advance_descriptor(b_start, step_offset_bytes(4 * panel + i, width)), accumulate || i > 0);
   }
   wgmma_commit();
 }
@@ -83,8 +102,8 @@ __device__ inline void start_product(Accumulator<width>& d, RegisterTile<T, dept
 }
 
 // Waits for the group that computes `d`, with `pending` later ones still running.
-template <int pending, int width>
-__device__ inline void finish_product(Accumulator<width>& d) {
+template <int pending, int width, class Sum>
+__device__ inline void finish_product(Accumulator<width, Sum>& d) {
   wgmma_wait<pending>();
   pin(d.values);
 }

@@ -1,4 +1,4 @@
-// The 16-bit floats, their conversions in pairs, and fast approximate functions.
+// The narrow types, their conversions a register at a time, and fast approximate functions.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -16,6 +16,34 @@ template <class T>
 concept Half = std::same_as<T, bf16> || std::same_as<T, fp16>;
 
 namespace detail {
+
+// E4M3.
+enum class fp8 : uint8_t {};
+
+// These two round to nearest even and saturate. The first value takes the lowest address.
+__device__ inline uint32_t pack_fp8(float a, float b, float c, float d) {
+  uint32_t four;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      " mov.b32 %0, {low, high}; }"
+      : "=r"(four)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
+
+__device__ inline uint32_t pack_int8(float a, float b, float c, float d) {
+  uint32_t four;
+  asm("{ .reg .b32 high; cvt.pack.sat.s8.s32.b32 high, %4, %3, 0; cvt.pack.sat.s8.s32.b32 %0, %2, %1, high; }"
+      : "=r"(four)
+      : "r"(__float2int_rn(a)), "r"(__float2int_rn(b)), "r"(__float2int_rn(c)), "r"(__float2int_rn(d)));
+  return four;
+}
+
+// (bits & mask) | base in one instruction, which the compiler does not find when both are constants.
+__device__ inline uint32_t mask_onto(uint32_t bits, uint32_t mask, uint32_t base) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(base));
+  return result;
+}
 
 // `first` takes the lower address.
 template <Half T>

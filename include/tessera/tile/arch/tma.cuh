@@ -11,8 +11,8 @@
 
 namespace tessera::tile::detail {
 
-// Three dimensions of 16-bit elements, the contiguous one first. Loads outside the extents give zeros, and stores
-// there are dropped. The box's first dimension spans one swizzled panel: 32, 64 or 128 bytes.
+// Three dimensions of 16-bit elements, or pairs of 8-bit ones, the contiguous one first. Loads outside the extents give
+// zeros, and stores there are dropped. The box's first dimension spans one swizzled panel: 32, 64 or 128 bytes.
 struct TensorMapShape {
   const void* data = nullptr;
   std::array<int64_t, 3> extents{};
@@ -62,6 +62,15 @@ __device__ inline void tma_load(void* to, const CUtensorMap& map, int3 at, Barri
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&barrier)), "l"(static_cast<uint64_t>(reuse))
+      : "memory");
+}
+
+// Consecutive bytes, with no map. Both addresses and the size are multiples of 16.
+__device__ inline void bulk_load(void* to, const void* from, int bytes, Barrier& barrier, Reuse reuse = Reuse::normal) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(static_cast<uint64_t>(reuse))
       : "memory");
 }
 

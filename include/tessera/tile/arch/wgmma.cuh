@@ -41,19 +41,25 @@ __device__ inline void pin(uint32_t (&values)[count]) {
   for (int i = 0; i < count; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
-// d[64][width] = a[64][16] * b + (accumulate ? d : 0). `from_shared` takes b as [width][16]; `from_registers` takes it
-// as [16][width].
-template <Half T, int width>
+template <int count>
+__device__ inline void pin(int32_t (&values)[count]) {
+#pragma unroll
+  for (int i = 0; i < count; ++i) asm volatile("" : "+r"(values[i])::"memory");
+}
+
+// d[64][width] = a[64][32 bytes] * b + (accumulate ? d : 0). `from_shared` and `from_registers_transposed` take b as
+// [width][32 bytes]; `from_registers` takes it as [16][width], which only 16-bit types allow.
+template <class T, int width>
 struct Wgmma;
 
 // clang-format off
-#define TESSERA_D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define TESSERA_D8(i) TESSERA_D4(i), TESSERA_D4(i + 4)
-#define TESSERA_D16(i) TESSERA_D8(i), TESSERA_D8(i + 8)
-#define TESSERA_D32(i) TESSERA_D16(i), TESSERA_D16(i + 16)
-#define TESSERA_D64(i) TESSERA_D32(i), TESSERA_D32(i + 32)
-#define TESSERA_D96(i) TESSERA_D64(i), TESSERA_D32(i + 64)
-#define TESSERA_D128(i) TESSERA_D64(i), TESSERA_D64(i + 64)
+#define TESSERA_D4(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
+#define TESSERA_D8(c, i) TESSERA_D4(c, i), TESSERA_D4(c, i + 4)
+#define TESSERA_D16(c, i) TESSERA_D8(c, i), TESSERA_D8(c, i + 8)
+#define TESSERA_D32(c, i) TESSERA_D16(c, i), TESSERA_D16(c, i + 16)
+#define TESSERA_D64(c, i) TESSERA_D32(c, i), TESSERA_D32(c, i + 32)
+#define TESSERA_D96(c, i) TESSERA_D64(c, i), TESSERA_D32(c, i + 64)
+#define TESSERA_D128(c, i) TESSERA_D64(c, i), TESSERA_D64(c, i + 64)
 
 #define TESSERA_R4 "%0, %1, %2, %3"
 #define TESSERA_R8 TESSERA_R4 ", %4, %5, %6, %7"
@@ -70,24 +76,34 @@ struct Wgmma;
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define TESSERA_WGMMA_OF(T, name, width, count, i0, i1, i2, i3, i4, i5)                                             \
-  template <>                                                                                                       \
-  struct Wgmma<T, width> {                                                                                          \
-    __device__ static void from_shared(float (&d)[count], uint64_t a, uint64_t b, bool accumulate) {                \
-      asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i2 ", 0;"                                                    \
-                   "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." name "." name                              \
-                   " {" TESSERA_R##count "}, %" #i0 ", %" #i1 ", p, 1, 1, 0, 0; }"                                  \
-                   : TESSERA_D##count(0) : "l"(a), "l"(b), "r"(int{accumulate}));                                   \
-    }                                                                                                               \
-    __device__ static void from_registers(float (&d)[count], const uint32_t* a, uint64_t b, bool accumulate) {      \
-      asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i5 ", 0;"                                                    \
-                   "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." name "." name                              \
-                   " {" TESSERA_R##count "}, {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", p, 1, 1, 1; }"     \
-                   : TESSERA_D##count(0)                                                                            \
-                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}));                     \
-    }                                                                                                               \
+#define TESSERA_FROM_SHARED(Sum, c, shape, flags, width, count, i0, i1, i2, ...)                                     \
+  __device__ static void from_shared(Sum (&d)[count], uint64_t a, uint64_t b, bool accumulate) {                     \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i2 ", 0; wgmma.mma_async.sync.aligned.m64n" #width shape        \
+                 " {" TESSERA_R##count "}, %" #i0 ", %" #i1 ", p" flags "; }"                                        \
+                 : TESSERA_D##count(c, 0) : "l"(a), "l"(b), "r"(int{accumulate}));                                   \
+  }
+#define TESSERA_FROM_REGISTERS(name, Sum, c, shape, flags, width, count, i0, i1, i2, i3, i4, i5)                     \
+  __device__ static void name(Sum (&d)[count], const uint32_t* a, uint64_t b, bool accumulate) {                     \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i5 ", 0; wgmma.mma_async.sync.aligned.m64n" #width shape        \
+                 " {" TESSERA_R##count "}, {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", p" flags "; }"        \
+                 : TESSERA_D##count(c, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate})); \
+  }
+#define TESSERA_WGMMA_16(T, shape, width, ...)                                                                       \
+  template <> struct Wgmma<T, width> {                                                                               \
+    TESSERA_FROM_SHARED(float, "+f", shape, ", 1, 1, 0, 0", width, __VA_ARGS__)                                      \
+    TESSERA_FROM_REGISTERS(from_registers_transposed, float, "+f", shape, ", 1, 1, 0", width, __VA_ARGS__)           \
+    TESSERA_FROM_REGISTERS(from_registers, float, "+f", shape, ", 1, 1, 1", width, __VA_ARGS__)                      \
   };
-#define TESSERA_WGMMA(...) TESSERA_WGMMA_OF(bf16, "bf16", __VA_ARGS__) TESSERA_WGMMA_OF(fp16, "f16", __VA_ARGS__)
+#define TESSERA_WGMMA_8(T, Sum, c, shape, flags, width, ...)                                                         \
+  template <> struct Wgmma<T, width> {                                                                               \
+    TESSERA_FROM_SHARED(Sum, c, shape, flags, width, __VA_ARGS__)                                                    \
+    TESSERA_FROM_REGISTERS(from_registers_transposed, Sum, c, shape, flags, width, __VA_ARGS__)                      \
+  };
+#define TESSERA_WGMMA(...)                                                                                           \
+  TESSERA_WGMMA_16(bf16, "k16.f32.bf16.bf16", __VA_ARGS__)                                                           \
+  TESSERA_WGMMA_16(fp16, "k16.f32.f16.f16", __VA_ARGS__)                                                             \
+  TESSERA_WGMMA_8(fp8, float, "+f", "k32.f32.e4m3.e4m3", ", 1, 1", __VA_ARGS__)                                      \
+  TESSERA_WGMMA_8(int8_t, int32_t, "+r", "k32.s32.s8.s8", "", __VA_ARGS__)
 
 // The width, its registers, and the numbers of the operands that follow them.
 TESSERA_WGMMA(8, 4, 4, 5, 6, 7, 8, 9)
