@@ -172,6 +172,13 @@ Safetensors::Safetensors(const fs::path& folder) {
   }
 }
 
+Safetensors Safetensors::from_file(const fs::path& file) {
+  refuse_broken_link(file);
+  Safetensors files;
+  files.add_file(file);
+  return files;
+}
+
 void Safetensors::add_file(const fs::path& path) {
   if (!fs::is_regular_file(path)) fail("{} is not a file", path.string());
   const uint64_t file_bytes = fs::file_size(path);

@@ -31,6 +31,7 @@ class Safetensors {
 
   // Maps model.safetensors, or else the shards that model.safetensors.index.json names, and checks every header.
   explicit Safetensors(const std::filesystem::path& folder);
+  static Safetensors from_file(const std::filesystem::path& file);
 
   const Table& tensors() const { return tensors_; }
 
@@ -38,6 +39,7 @@ class Safetensors {
   static void release(std::span<const std::byte> bytes);
 
  private:
+  Safetensors() = default;
   void add_file(const std::filesystem::path& path);
 
   std::vector<std::shared_ptr<const std::byte>> mappings_;

@@ -115,6 +115,18 @@ std::vector<int32_t> Settings::integers(const char* key, int32_t least, int32_t 
   return items;
 }
 
+std::vector<double> Settings::numbers(const char* key, double least, double most) const {
+  std::vector<double> items;
+  if (!has(key)) return items;
+  for (const Json& item : *find(key)) {
+    if (!find(key)->is_array() || !is_between(item, least, most)) {
+      refuse(key, format_text("but it must be a list of numbers from {} to {}", least, most));
+    }
+    items.push_back(item.get<double>());
+  }
+  return items;
+}
+
 std::vector<std::string> Settings::keys() const {
   std::vector<std::string> names;
   for (const auto& item : object_->items()) names.push_back(item.key());

@@ -30,6 +30,7 @@ class Settings {
   std::vector<std::string> texts(const char* key) const;
   std::vector<std::string> nested_texts(const char* key) const;  // from a list of lists, in order
   std::vector<int32_t> integers(const char* key, int32_t least, int32_t most) const;
+  std::vector<double> numbers(const char* key, double least, double most) const;
   std::vector<std::string> keys() const;
 
   // Whether the setting's value equals that of the given JSON text.

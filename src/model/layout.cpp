@@ -34,7 +34,6 @@ class Carver {
     weights.token_table = table(prefix, names_.token_table, spec_.vocab_size);
     if (spec_.position_table) weights.position_table = table(prefix, names_.position_table, spec_.max_context);
     weights.rope = {constant(spec_.rope.frequencies), constant(spec_.rope.long_frequencies)};
-    layout_.rope_frequencies = const_cast<float*>(weights.rope.frequencies);  // TEMPORARY
     weights.local_rope = {constant(spec_.local_rope.frequencies), constant(spec_.local_rope.long_frequencies)};
     weights.slopes = constant(spec_.slopes);
     weights.layers.resize(spec_.num_layers);
@@ -141,8 +140,7 @@ class Carver {
                                 .shape = {num_rows, weight.num_inputs},
                                 .weight = weight,
                                 .num_rows = num_rows,
-                                .runs = {{0, first_row, num_rows}},
-                                .first_row = first_row});
+                                .runs = {{0, first_row, num_rows}}});
     return layout_.matrices.back();
   }
 

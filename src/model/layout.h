@@ -35,8 +35,6 @@ struct MatrixSlot {
   Projection* projection = nullptr;
   int32_t layer = 0;  // with `projection`, as is the next
   Site site = Site::qkv;
-
-  int32_t first_row = 0;  // TEMPORARY
 };
 
 // A checkpoint's gain or bias: data[run.row + i] = stored[run.stored_row + i] + offset.
@@ -61,7 +59,6 @@ struct Layout {
   std::vector<VectorSlot> vectors;
   std::vector<ConstantSlot> constants;
   std::vector<std::string> layer_scopes;  // how the names of each layer's tensors begin: "model.layers.0."
-  float* rope_frequencies = nullptr;      // TEMPORARY
   int64_t bytes = 0;
 };
 

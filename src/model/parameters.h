@@ -47,6 +47,7 @@ struct Weights {
   Weight head;                       // the token table, if tied
   const float* head_bias = nullptr;  // optional
   float logit_cap = 0;
+  bool has_kv_scales = false;  // the layers' key and value scales come from the checkpoint
 };
 
 }  // namespace tessera

@@ -5,6 +5,7 @@
 #include "base/format.h"
 #include "model/family.h"
 #include "model/layout.h"
+#include "model/weights.h"
 
 namespace tessera {
 namespace {
@@ -29,9 +30,6 @@ const Family& find_family(const Settings& config) {
 
 // Settings with which transformers changes the maths of any family.
 void refuse_unsupported(const Settings& config) {
-  for (const char* key : {"quantization_config", "compression_config", "quantization"}) {
-    if (config.has(key)) config.refuse(key, "but quantized models are not supported. Use the original model.");
-  }
   for (const std::string& type : config.texts("layer_types")) {
     if (type != "full_attention") {
       config.refuse("layer_types", format_text("but layers of type {:?} are not supported", type));
@@ -70,7 +68,7 @@ Activation read_activation(const Settings& config, const char* key, Activation f
   config.refuse(key, "but only silu, swish, gelu, gelu_new, gelu_fast and gelu_pytorch_tanh are supported");
 }
 
-ModelSpec read_model_spec(const std::filesystem::path& folder) {
+ModelSpec read_model_spec(const std::filesystem::path& folder, const QuantizeOptions& options) {
   const std::filesystem::path file = folder / "config.json";
   if (!std::filesystem::exists(file)) {
     fail("{} has no config.json. Use a model as transformers saves it, with safetensors weights.", folder.string());
@@ -82,6 +80,8 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   spec.family = family.model_type;
   spec.stored_dtype = read_stored_dtype(config);
   spec.layers.resize(spec.num_layers);
+  spec.quantization = QuantizationPlan(folder, options);
+  apply_quantization(spec);
   return spec;
 }
 

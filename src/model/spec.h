@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/dtype.h"
+#include "checkpoint/quantization_plan.h"
 #include "ops/backend.h"
 
 namespace tessera {
@@ -65,6 +66,7 @@ struct ModelSpec {
   const TensorNames* names = nullptr;  // static
   DType stored_dtype = DType::fp32;    // as config.json declares it
   std::string notice;                  // a sentence that whoever loads the model should see, or empty
+  QuantizationPlan quantization;       // from which the layers' formats come
 
   int32_t vocab_size = 0;
   int32_t max_context = 0;
@@ -113,7 +115,7 @@ struct ModelSpec {
 };
 
 // Reads the folder's config.json. Throws an Error that names any setting that is wrong or not supported.
-ModelSpec read_model_spec(const std::filesystem::path& folder);
+ModelSpec read_model_spec(const std::filesystem::path& folder, const QuantizeOptions& options = {});
 
 // Leaves no layer with a window wider than this.
 void limit_attention(ModelSpec& spec, int32_t window);

@@ -2,18 +2,27 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <set>
 
 #include "base/format.h"
 #include "base/portable.h"
+#include "checkpoint/stored_codes.h"
+#include "cpu/machine.h"
+#include "cpu/thread_pool.h"
 #include "model/family.h"
-#include "model/layout.h"
 
 namespace tessera {
 namespace {
 
 // How much of a file is in memory at once while it is packed or compared.
 constexpr int64_t chunk_bytes = int64_t{32} << 20;
+constexpr int32_t rows_per_task = 64;
+constexpr int max_unpacking_threads = 16;
+
+int32_t rows_per_chunk(int64_t row_bytes) {
+  return static_cast<int32_t>(round_up(ceil_div(chunk_bytes, row_bytes), rows_per_task));
+}
 
 std::string token_table_name(const TensorNames& names) {
   return format_text("{}{}.weight", names.prefix, names.token_table);
@@ -21,17 +30,8 @@ std::string token_table_name(const TensorNames& names) {
 
 std::string head_name(const TensorNames& names) { return format_text("{}.weight", names.head); }
 
-// Finds a layout's tensor as transformers would: with or without the family's prefix, and a tied table under the head's
-// name. Null if there is none.
-const StoredTensor* find_tensor(const Checkpoint& checkpoint, std::string_view name) {
-  const TensorNames& names = *checkpoint.spec.names;
-  const Safetensors::Table& tensors = checkpoint.files.tensors();
-  auto found = tensors.find(name);
-  if (found == tensors.end() && name.starts_with(names.prefix)) found = tensors.find(name.substr(names.prefix.size()));
-  if (found == tensors.end() && checkpoint.spec.tied_head && name == token_table_name(names)) {
-    found = tensors.find(head_name(names));
-  }
-  return found == tensors.end() ? nullptr : &found->second;
+ModuleFormat format_of(const ModelSpec& spec, const MatrixSlot& slot) {
+  return slot.projection == nullptr ? ModuleFormat{} : spec.quantization.format_of(slot.module);
 }
 
 bool is_copy(const StoredTensor& a, const StoredTensor& b) {
@@ -46,45 +46,85 @@ bool is_copy(const StoredTensor& a, const StoredTensor& b) {
   return true;
 }
 
-std::string format_shape(const std::vector<int64_t>& shape) {
-  std::string text;
-  for (const int64_t size : shape) text += format_text("{}{}", text.empty() ? "" : ", ", size);
-  return "[" + text + "]";
+// Takes the scales of an fp8 cache from the checkpoint. Makers keep them in the attention module or its projections.
+void read_kv_scales(const Checkpoint& checkpoint, const TensorFinder& find, Layout& layout) {
+  const std::string_view first_part = checkpoint.spec.names->qkv[0];
+  const std::string_view attention = first_part.substr(0, first_part.rfind('.') + 1);
+  for (size_t index = 0; index < layout.layer_scopes.size(); ++index) {
+    const auto read = [&](std::initializer_list<const char*> suffixes, float& scale) {
+      for (const char* suffix : suffixes) {
+        const std::string name = format_text("{}{}{}", layout.layer_scopes[index], attention, suffix);
+        if (const StoredTensor* tensor = find(name)) {
+          scale = read_scale(*tensor, checkpoint.source, name);
+          layout.weights.has_kv_scales = true;
+        }
+      }
+    };
+    LayerWeights& layer = layout.weights.layers[index];
+    read({"kv_scale", "k_proj.output_scale", "k_proj.k_scale", "k_scale"}, layer.key_scale);
+    read({"kv_scale", "v_proj.output_scale", "v_proj.v_scale", "v_scale"}, layer.value_scale);
+  }
 }
 
-void check_tensors(const Checkpoint& checkpoint, const std::string& folder) {
+void check_tensors(const Checkpoint& checkpoint) {
   constexpr std::string_view advice = "Check that config.json belongs with these weights.";
-  const TensorNames& names = *checkpoint.spec.names;
+  const std::string& source = checkpoint.source;
   std::set<const StoredTensor*> used;
+  const TensorFinder take = [&](const std::string& name) { return *used.insert(checkpoint.find(name)).first; };
   const auto check = [&](const std::string& name, const std::vector<int64_t>& shape) {
-    const StoredTensor* tensor = find_tensor(checkpoint, name);
-    if (tensor == nullptr) fail("{} lacks the tensor {}. {}", folder, name, advice);
+    const StoredTensor* tensor = take(name);
+    if (tensor == nullptr) fail("{} lacks the tensor {}. {}", source, name, advice);
     if (!tensor->dtype) {
-      fail("{} stores {} as {:?}, but only BF16, F16 and F32 are supported. Use the original model.", folder, name,
+      fail("{} stores {} as {:?}, but only BF16, F16 and F32 are supported. Use the original model.", source, name,
            tensor->dtype_name);
     }
     if (tensor->shape != shape) {
-      fail("{} stores {} with shape {}, but config.json implies {}. {}", folder, name, format_shape(tensor->shape),
+      fail("{} stores {} with shape {}, but config.json implies {}. {}", source, name, format_shape(tensor->shape),
            format_shape(shape), advice);
     }
-    used.insert(tensor);
   };
 
-  const Layout layout = lay_out(checkpoint.spec);
+  Layout layout = lay_out(checkpoint.spec);
   for (const MatrixSlot& slot : layout.matrices) {
-    std::vector<int64_t> shape{slot.num_rows, slot.weight.num_inputs};
-    if (slot.transposed) std::swap(shape[0], shape[1]);
-    check(slot.name, shape);
+    const ModuleFormat format = format_of(checkpoint.spec, slot);
+    if (format.storage == Storage::plain) {
+      for (const char* suffix : {".weight_scale", ".weight_scale_inv", ".qweight"}) {
+        if (checkpoint.find(slot.module + suffix) == nullptr) continue;
+        if (slot.projection != nullptr) {
+          fail("{} stores {} quantized, though its settings do not say so. {}", source, slot.module, advice);
+        }
+        fail(
+            "{} stores {} quantized, but quantized heads, embeddings and routers are not supported. Use a checkpoint "
+            "that leaves them plain.",
+            source, slot.module);
+      }
+      check(slot.name, slot.shape);
+      continue;
+    }
+    if (slot.shape.size() > 2) {
+      fail("{} stacks its quantized experts in {}, which is not supported. Use a checkpoint with a tensor for each.",
+           source, slot.module);
+    }
+    const StoredCodes checked(take, source, slot.module, format, slot.num_rows, slot.weight.num_inputs);
+    // AutoGPTQ saves a bias for every module, even in a model that has none.
+    const StoredTensor* bias = checkpoint.find(slot.module + ".bias");
+    if (bias != nullptr && is_all_zero(*bias)) used.insert(bias);
   }
   for (const VectorSlot& slot : layout.vectors) check(slot.name, {slot.size});
-  if (checkpoint.spec.tied_head) used.insert(find_tensor(checkpoint, head_name(names)));
+  if (checkpoint.spec.tied_head) take(head_name(*checkpoint.spec.names));
+  read_kv_scales(checkpoint, take, layout);
 
-  for (const auto& entry : checkpoint.files.tensors()) {
-    const auto ignores = [&](std::string_view suffix) { return !suffix.empty() && entry.first.ends_with(suffix); };
-    if (!used.contains(&entry.second) && std::ranges::none_of(names.ignored_suffixes, ignores)) {
-      fail("{} holds the tensor {:?}, which this model does not use. {}", folder, entry.first, advice);
+  for (const auto& [name, tensor] : checkpoint.files.tensors()) {
+    const bool is_idle = (name.ends_with(".k_zero_point") || name.ends_with(".v_zero_point")) && is_all_zero(tensor);
+    if (!used.contains(&tensor) && !is_idle && !is_ignored_tensor(checkpoint.spec, name)) {
+      fail("{} holds the tensor {:?}, which this model does not use. {}", source, name, advice);
     }
   }
+}
+
+template <class T>
+void upload(Backend& backend, T* to, const std::vector<T>& values) {
+  backend.upload(to, values.data(), std::span(values).size_bytes());
 }
 
 // Allocates, and fills in what does not come from tensors.
@@ -92,47 +132,118 @@ Layout allocate_weights(const ModelSpec& spec, Backend& backend, DType dtype) {
   Buffer memory = backend.allocate(weights_bytes(spec, backend, dtype));
   Layout layout = lay_out(spec, &backend, dtype, memory.get());
   layout.weights.memory = std::move(memory);
-  if (layout.rope_frequencies != nullptr) {
-    backend.upload(layout.rope_frequencies, spec.rope_frequencies.data(),
-                   std::span(spec.rope_frequencies).size_bytes());
-  }
+  for (const ConstantSlot& slot : layout.constants) upload(backend, slot.data, slot.values);
   return layout;
 }
 
-void upload_vector(Backend& backend, const VectorSlot& slot, const std::vector<float>& values) {
-  backend.upload(slot.data, values.data(), std::span(values).size_bytes());
-}
+// Unpacks quantized modules for the back end, a chunk at a time and on several threads.
+class CodeLoader {
+ public:
+  explicit CodeLoader(Backend& backend)
+      : backend_(backend), pool_(std::min(cpu::usable_cores(), max_unpacking_threads)) {}
 
-// Calls `packed` with each run of the tensor's bytes once the back end is done with it.
-void pack_matrix(Backend& backend, const MatrixSlot& slot, const StoredTensor& tensor,
-                 const std::function<void(std::span<const std::byte>)>& packed) {
-  if (slot.transposed) {
-    backend.pack_rows(slot.weight, slot.first_row,
-                      {tensor.bytes.data(), *tensor.dtype, slot.num_rows, 1, slot.num_rows});
-    packed(tensor.bytes);
-    return;
+  void load(const StoredCodes& stored, const MatrixSlot& slot) {
+    // Modules that are joined read the same inputs, so they round and order them alike.
+    Projection& projection = *slot.projection;
+    if (slot.weight.quantization.input != InputCodes::none) {
+      projection.input_scale = std::max(projection.input_scale, stored.input_scale());
+    }
+    if (&projection != projection_) {
+      projection_ = &projection;
+      input_order_ = stored.input_order();
+      if (!input_order_.empty()) upload(backend_, projection.input_order, input_order_);
+    } else if (stored.input_order() != input_order_) {
+      stored.refuse("with another act-order than the modules that share its inputs, which is not supported");
+    }
+
+    const int32_t step = rows_per_chunk(slot.weight.num_inputs);
+    const size_t row_bytes = stored.bytes().size() / slot.num_rows;
+    for (const RowRun& run : slot.runs) {
+      for (int32_t done = 0; done < run.count; done += step) {
+        const int32_t count = std::min(step, run.count - done);
+        backend_.pack_codes(slot.weight, run.row + done, unpack(stored, slot.weight, run.stored_row + done, count));
+        if (!stored.is_row_major()) continue;
+        Safetensors::release(stored.bytes().subspan((run.stored_row + done) * row_bytes, count * row_bytes));
+      }
+    }
+    Safetensors::release(stored.bytes());
   }
-  const int64_t row_bytes = slot.weight.num_inputs * size_of(*tensor.dtype);
-  const auto rows_per_chunk = static_cast<int32_t>(round_up(ceil_div(chunk_bytes, row_bytes), 64));
-  for (int32_t row = 0; row < slot.num_rows; row += rows_per_chunk) {
-    const int32_t num_rows = std::min(rows_per_chunk, slot.num_rows - row);
-    const std::span<const std::byte> bytes = tensor.bytes.subspan(row * row_bytes, num_rows * row_bytes);
-    backend.pack_rows(slot.weight, slot.first_row + row,
-                      {bytes.data(), *tensor.dtype, num_rows, slot.weight.num_inputs});
-    packed(bytes);
+
+ private:
+  HostCodes unpack(const StoredCodes& stored, const Weight& weight, int32_t first_row, int32_t num_rows) {
+    const int64_t num_groups = weight.quantization.num_groups(weight.num_inputs);
+    codes_.resize(std::max<size_t>(codes_.size(), int64_t{num_rows} * weight.num_inputs));
+    scales_.resize(num_rows * num_groups);
+    zero_points_.resize(scales_.size());
+    std::vector<std::string_view> complaints(ceil_div(num_rows, rows_per_task));
+    pool_.run(std::ssize(complaints), [&](int64_t task, int) {
+      const int64_t row = task * rows_per_task;
+      complaints[task] =
+          stored.read(first_row + row, std::min<int64_t>(rows_per_task, num_rows - row),
+                      {&codes_[row * weight.num_inputs], &scales_[row * num_groups], &zero_points_[row * num_groups]});
+    });
+    for (const std::string_view complaint : complaints) {
+      if (!complaint.empty()) stored.refuse(complaint);
+    }
+    return {codes_.data(), scales_.data(), weight.quantization.zero_points ? zero_points_.data() : nullptr, num_rows};
   }
-}
+
+  Backend& backend_;
+  cpu::ThreadPool pool_;
+  std::vector<uint8_t> codes_;
+  std::vector<float> scales_;
+  std::vector<int8_t> zero_points_;
+  const Projection* projection_ = nullptr;  // the newest, which has the input order below
+  std::vector<int32_t> input_order_;
+};
 
 }  // namespace
 
-Checkpoint open_checkpoint(const std::filesystem::path& folder) {
-  Checkpoint checkpoint{read_model_spec(folder), Safetensors(folder)};
-  if (checkpoint.spec.tied_head) {
-    const StoredTensor* table = find_tensor(checkpoint, token_table_name(*checkpoint.spec.names));
-    const StoredTensor* head = find_tensor(checkpoint, head_name(*checkpoint.spec.names));
-    checkpoint.spec.tied_head = head == nullptr || is_copy(*table, *head);
+const StoredTensor* Checkpoint::find(std::string_view name) const {
+  const TensorNames& names = *spec.names;
+  const Safetensors::Table& tensors = files.tensors();
+  auto found = tensors.find(name);
+  if (found == tensors.end() && name.starts_with(names.prefix)) found = tensors.find(name.substr(names.prefix.size()));
+  if (found == tensors.end() && spec.tied_head && name == token_table_name(names))
+    found = tensors.find(head_name(names));
+  return found == tensors.end() ? nullptr : &found->second;
+}
+
+void apply_quantization(ModelSpec& spec) {
+  choose_formats(spec, [&](std::span<const MatrixSlot> slots) {
+    const MatrixSlot& first = slots.front();
+    const ModuleFormat format = format_of(spec, first);
+    for (const MatrixSlot& slot : slots.subspan(1)) {
+      const ModuleFormat other = format_of(spec, slot);
+      if (other.quantization == format.quantization && other.ordered == format.ordered &&
+          other.static_inputs == format.static_inputs) {
+        continue;
+      }
+      fail(
+          "config.json quantizes {} and {} differently, but they run as one projection. Use a checkpoint that treats "
+          "them alike.",
+          first.module, slot.module);
+    }
+    if (format.ordered && first.weight.num_experts > 1) {
+      fail("config.json gives {} an act-order, which is not supported for experts. Use a checkpoint without one.",
+           first.module);
+    }
+    return ProjectionFormat{format.quantization, format.ordered};
+  });
+}
+
+Checkpoint open_checkpoint(const std::filesystem::path& folder, const QuantizeOptions& options) {
+  Checkpoint checkpoint{read_model_spec(folder, options), Safetensors(folder), folder.string()};
+  ModelSpec& spec = checkpoint.spec;
+  const TensorNames* first_names = spec.names;
+  choose_tensor_names(spec, checkpoint.files.tensors());
+  if (spec.names != first_names) apply_quantization(spec);
+  if (spec.tied_head) {
+    const StoredTensor* table = checkpoint.find(token_table_name(*spec.names));
+    const StoredTensor* head = checkpoint.find(head_name(*spec.names));
+    spec.tied_head = head == nullptr || is_copy(*table, *head);
   }
-  check_tensors(checkpoint, folder.string());
+  check_tensors(checkpoint);
   return checkpoint;
 }
 
@@ -148,35 +259,99 @@ int64_t weights_bytes(const ModelSpec& spec, const Backend& backend, DType dtype
   return lay_out(spec, &backend, dtype).bytes;
 }
 
-Weights load_weights(const Checkpoint& checkpoint, Backend& backend, DType dtype, const Progress& progress) {
+Layout load_vectors(const Checkpoint& checkpoint, Backend& backend, DType dtype) {
   Layout layout = allocate_weights(checkpoint.spec, backend, dtype);
   for (const VectorSlot& slot : layout.vectors) {
-    const StoredTensor& tensor = *find_tensor(checkpoint, slot.name);
+    const StoredTensor& tensor = *checkpoint.find(slot.name);
     std::vector<float> values(slot.size);
-    convert(tensor.bytes.data(), *tensor.dtype, values.data(), DType::fp32, slot.size);
-    upload_vector(backend, slot, values);
+    for (const RowRun& run : slot.runs) {
+      convert(&tensor.bytes[run.stored_row * size_of(*tensor.dtype)], *tensor.dtype, &values[run.row], DType::fp32,
+              run.count);
+    }
+    for (float& value : values) value += slot.offset;
+    upload(backend, slot.data, values);
+  }
+  read_kv_scales(checkpoint, [&](const std::string& name) { return checkpoint.find(name); }, layout);
+  return layout;
+}
+
+void load_plain_matrix(const Checkpoint& checkpoint, Backend& backend, const MatrixSlot& slot,
+                       const std::function<void(int64_t bytes)>& on_read) {
+  const StoredTensor& tensor = *checkpoint.find(slot.name);
+  const auto finish = [&](std::span<const std::byte> bytes) {
+    Safetensors::release(bytes);
+    if (on_read) on_read(std::ssize(bytes));
+  };
+  const int64_t element_bytes = size_of(*tensor.dtype);
+  if (slot.transposed) {
+    for (const RowRun& run : slot.runs) {
+      backend.pack_rows(slot.weight, run.row,
+                        {&tensor.bytes[run.stored_row * element_bytes], *tensor.dtype, run.count, 1, slot.num_rows});
+    }
+    return finish(tensor.bytes);
+  }
+  const int64_t row_bytes = slot.weight.num_inputs * element_bytes;
+  const int32_t step = rows_per_chunk(row_bytes);
+  for (const RowRun& run : slot.runs) {
+    for (int32_t done = 0; done < run.count; done += step) {
+      const int32_t count = std::min(step, run.count - done);
+      const std::span<const std::byte> bytes =
+          tensor.bytes.subspan((run.stored_row + done) * row_bytes, count * row_bytes);
+      backend.pack_rows(slot.weight, run.row + done, {bytes.data(), *tensor.dtype, count, slot.weight.num_inputs});
+      finish(bytes);
+    }
+  }
+}
+
+Weights load_weights(const Checkpoint& checkpoint, Backend& backend, DType dtype, const Progress& progress) {
+  Layout layout = load_vectors(checkpoint, backend, dtype);
+  const TensorFinder find = [&](const std::string& name) { return checkpoint.find(name); };
+  std::vector<std::optional<StoredCodes>> stored;  // for each matrix that is not plain
+  int64_t total_bytes = 0;
+  for (const MatrixSlot& slot : layout.matrices) {
+    std::optional<StoredCodes>& codes = stored.emplace_back();
+    if (const ModuleFormat format = format_of(checkpoint.spec, slot); format.storage != Storage::plain) {
+      codes.emplace(find, checkpoint.source, slot.module, format, slot.num_rows, slot.weight.num_inputs);
+    }
+    total_bytes += std::ssize(codes ? codes->bytes() : find(slot.name)->bytes);
   }
 
-  int64_t total_bytes = 0;
-  for (const MatrixSlot& slot : layout.matrices) total_bytes += std::ssize(find_tensor(checkpoint, slot.name)->bytes);
   int64_t done_bytes = 0;
-  for (const MatrixSlot& slot : layout.matrices) {
-    pack_matrix(backend, slot, *find_tensor(checkpoint, slot.name), [&](std::span<const std::byte> bytes) {
-      Safetensors::release(bytes);
-      done_bytes += std::ssize(bytes);
-      if (progress) progress("weights", done_bytes, total_bytes);
-    });
+  const auto advance = [&](int64_t bytes) {
+    done_bytes += bytes;
+    if (progress) progress("weights", done_bytes, total_bytes);
+  };
+  std::optional<CodeLoader> loader;
+  for (size_t index = 0; index < stored.size(); ++index) {
+    if (stored[index]) {
+      if (!loader) loader.emplace(backend);
+      loader->load(*stored[index], layout.matrices[index]);
+      advance(std::ssize(stored[index]->bytes()));
+    } else {
+      load_plain_matrix(checkpoint, backend, layout.matrices[index], advance);
+    }
   }
   return std::move(layout.weights);
 }
 
 Weights random_weights(const ModelSpec& spec, Backend& backend, DType dtype) {
   constexpr float deviation = 0.02f;
+  constexpr float largest_input = 8;  // with static scales
   Layout layout = allocate_weights(spec, backend, dtype);
-  for (const VectorSlot& slot : layout.vectors) upload_vector(backend, slot, std::vector(slot.size, slot.neutral));
+  for (const VectorSlot& slot : layout.vectors) upload(backend, slot.data, std::vector(slot.size, slot.neutral));
   uint64_t seed = 0;
   for (const MatrixSlot& slot : layout.matrices) {
-    if (slot.first_row == 0) backend.randomize(slot.weight, seed++, deviation);
+    if (std::ranges::count(slot.runs, 0, &RowRun::row) == 0) continue;
+    backend.randomize(slot.weight, seed++, deviation);
+    const ModuleFormat format = format_of(spec, slot);
+    if (format.static_inputs && format.quantization.input != InputCodes::none) {
+      slot.projection->input_scale = symmetric_scale(largest_input, format.quantization.input == InputCodes::fp8);
+    }
+    if (format.ordered) {
+      std::vector<int32_t> order(slot.weight.num_inputs);
+      std::iota(order.rbegin(), order.rend(), 0);
+      upload(backend, slot.projection->input_order, order);
+    }
   }
   return std::move(layout.weights);
 }

@@ -3,9 +3,14 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
 
 #include "checkpoint/progress.h"
+#include "checkpoint/quantization_plan.h"
 #include "checkpoint/safetensors.h"
+#include "model/layout.h"
 #include "model/parameters.h"
 #include "model/spec.h"
 #include "ops/backend.h"
@@ -16,11 +21,19 @@ namespace tessera {
 struct Checkpoint {
   ModelSpec spec;
   Safetensors files;
+  std::string source;  // names it in errors
+
+  // Finds a layout's tensor as transformers would: with or without the family's prefix, and a tied table under the
+  // head's name. Null if there is none.
+  const StoredTensor* find(std::string_view name) const;
 };
+
+// Gives each of the spec's projections the format that `spec.quantization` has for its modules.
+void apply_quantization(ModelSpec& spec);
 
 // Throws an Error that names a missing, misshapen or unused tensor. Plan memory with the spec that this returns: as in
 // transformers, a head that config.json ties is untied if the files hold a different one.
-Checkpoint open_checkpoint(const std::filesystem::path& folder);
+Checkpoint open_checkpoint(const std::filesystem::path& folder, const QuantizeOptions& options = {});
 
 int64_t count_parameters(const ModelSpec& spec);
 
@@ -28,6 +41,11 @@ int64_t count_parameters(const ModelSpec& spec);
 int64_t weights_bytes(const ModelSpec& spec, const Backend& backend, DType dtype);
 
 Weights load_weights(const Checkpoint& checkpoint, Backend& backend, DType dtype, const Progress& progress = {});
+
+// The parts of `load_weights`, for those that take a layer at a time: all but the matrices, then one plain matrix.
+Layout load_vectors(const Checkpoint& checkpoint, Backend& backend, DType dtype);
+void load_plain_matrix(const Checkpoint& checkpoint, Backend& backend, const MatrixSlot& slot,
+                       const std::function<void(int64_t bytes)>& on_read = {});
 
 // The same on every call: matrices of deviation 0.02, gains of 1 and biases of 0.
 Weights random_weights(const ModelSpec& spec, Backend& backend, DType dtype);
