@@ -160,8 +160,12 @@ class CudaBackend final : public Backend {
   void rope_angles(const RopeAngles& op) override { cuda::rope_angles(queue(), op); }
   void rope_store(const RopeStore& op) override { cuda::rope_store(queue(), op); }
   void attention(const Attention& op) override { cuda::attention(queue(), op, work_); }
-  void add_to_logits(const AddToLogits& op) override { cuda::add_to_logits(queue(), op); }
-  void mask_logits(const MaskLogits& op) override { cuda::mask_logits(queue(), op); }
+  void route(const Route& op) override { cuda::route(queue(), op); }
+  void combine(const Combine& op) override { cuda::combine(queue(), op); }
+  void adapt(const Adapt& op) override { cuda::adapt(queue(), op); }
+  void copy_pages(const CopyPages& op) override { cuda::copy_pages(queue(), op); }
+  void edit_logits(const EditLogits& op) override { cuda::edit_logits(queue(), op); }
+  void find_candidates(const FindCandidates& op) override { cuda::find_candidates(queue(), op); }
   void sample(const Sample& op) override { cuda::sample(queue(), op); }
   void score(const Score& op) override { cuda::score(queue(), op); }
 
@@ -182,6 +186,14 @@ class CudaBackend final : public Backend {
     if (workload.vocab_size > max_vocab_size) {
       fail("the GPU runs vocabularies of up to {} tokens, but this model's has {}. Pass --device cpu.", max_vocab_size,
            workload.vocab_size);
+    }
+    if (workload.num_experts > max_experts || workload.num_chosen_experts > max_chosen_experts) {
+      fail("the GPU chooses up to {} of {} experts, but this model chooses {} of {}. Pass --device cpu.",
+           max_chosen_experts, max_experts, workload.num_chosen_experts, workload.num_experts);
+    }
+    if (int64_t{workload.limits.max_tokens} * workload.num_chosen_experts > max_sorted_rows) {
+      fail("the GPU routes at most {} of this model's tokens in a step. Lower --max-step-tokens.",
+           max_sorted_rows / workload.num_chosen_experts);
     }
     check_attention_supported(workload);
   }

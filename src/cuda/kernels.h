@@ -10,6 +10,9 @@ namespace tessera::cuda {
 
 inline constexpr int max_norm_width = 16384;
 inline constexpr int max_vocab_size = (1 << 20) - 1;
+inline constexpr int max_experts = 256;
+inline constexpr int max_chosen_experts = 32;
+inline constexpr int max_sorted_rows = 1 << 23;  // a step's tokens times the experts that each takes
 
 Chip describe_chip(int device_index);
 
@@ -24,8 +27,12 @@ void linear(Queue& queue, const Linear& op, const GemmPlan& plan);
 void rope_angles(Queue& queue, const RopeAngles& op);
 void rope_store(Queue& queue, const RopeStore& op);
 void attention(Queue& queue, const Attention& op, const AttentionWork& work);
-void add_to_logits(Queue& queue, const AddToLogits& op);
-void mask_logits(Queue& queue, const MaskLogits& op);
+void route(Queue& queue, const Route& op);
+void combine(Queue& queue, const Combine& op);
+void adapt(Queue& queue, const Adapt& op);
+void copy_pages(Queue& queue, const CopyPages& op);
+void edit_logits(Queue& queue, const EditLogits& op);
+void find_candidates(Queue& queue, const FindCandidates& op);
 void sample(Queue& queue, const Sample& op);
 void score(Queue& queue, const Score& op);
 

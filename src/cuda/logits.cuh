@@ -17,6 +17,16 @@ __device__ inline float from_ordered_bits(uint32_t bits) {
   return __uint_as_float(bits >> 31 ? bits & 0x7fffffff : ~bits);
 }
 
+// The sum of `value` over this lane and those before it.
+template <class T>
+__device__ inline T sum_through_lane(T value) {
+  for (int step = 1; step < 32; step *= 2) {
+    const T earlier = __shfl_up_sync(0xffffffff, value, step);
+    if (threadIdx.x % 32 >= step) value += earlier;
+  }
+  return value;
+}
+
 struct Logits {
   const float* values;
   int size;
@@ -45,18 +55,17 @@ __device__ inline float logit_of(Rank rank) { return from_ordered_bits(rank >> 3
 struct Survey {
   bool finite;
   Rank best;
-  float own_bottom;  // of this thread's share
+  float own_top;  // of this thread's share
 };
 
 __device__ inline Survey survey(const Logits& logits) {
-  float top = -INFINITY, bottom = INFINITY, poison = 0;
+  float top = -INFINITY, poison = 0;
   int top_id = 0;
   logits.for_each([&](int id, float x) {
     if (x > top) top = x, top_id = id;
-    bottom = fminf(bottom, x);
     poison = fmaf(x, 0, poison);  // NaN from the first logit that is not finite
   });
-  return {!__syncthreads_or(isnan(poison)), reduce_block(rank_of(top, top_id), Max{}), bottom};
+  return {!__syncthreads_or(isnan(poison)), reduce_block(rank_of(top, top_id), Max{}), top};
 }
 
 }  // namespace tessera::cuda
