@@ -78,12 +78,14 @@ class CudaBackend final : public Backend {
     check_supported(workload);
     Workspace measure;
     AttentionWork::carve(measure, workload, queue_.num_sms());
+    carve_reordered(measure, workload);
     return measure.used_bytes();
   }
 
   void configure(const Workload& workload, void* scratch) override {
     Workspace memory(scratch);
     work_ = AttentionWork::carve(memory, workload, queue_.num_sms());
+    reordered_ = carve_reordered(memory, workload);
     graphs_.clear();
     landing_.reset();
   }
@@ -113,7 +115,14 @@ class CudaBackend final : public Backend {
       fail("the GPU needs layer widths that are multiples of 8, but this model has one of {}. Pass --device cpu.",
            weight.num_inputs);
     }
-    return packed_bytes(weight);
+    const Quantization& how = weight.quantization;
+    if (how.input == InputCodes::fp8 && how.group_size % 128 != 0) {
+      fail("with FP8 inputs the GPU needs groups that are multiples of 128, but this model's have {}. Use w4a16.", how.group_size);
+    }
+    if (weight.num_experts > tile::detail::max_gemm_experts) {
+      fail("the GPU runs up to {} experts, but this model has {}. Pass --device cpu.", tile::detail::max_gemm_experts, weight.num_experts);
+    }
+    return blocks_of(weight).bytes();
   }
 
   // The rows go up in pieces, and a kernel converts and reorders each.
@@ -133,6 +142,24 @@ class CudaBackend final : public Backend {
             "loading weights");
       cuda::pack_rows(queue_, weight, first_row + done,
                       {landing_.get(), rows.dtype, count, transposed ? 1 : line, transposed ? line : 1});
+    }
+  }
+
+  void pack_codes(const Weight& weight, int32_t first_row, const HostCodes& rows) override {
+    const int64_t num_groups = weight.quantization.num_groups(weight.num_inputs);
+    if (!landing_) landing_ = allocate(landing_bytes);
+    const auto rows_per_piece = static_cast<int32_t>((landing_bytes - 3 * Workspace::alignment_bytes) / (weight.num_inputs + 5 * num_groups));
+    for (int32_t done = 0; done < rows.num_rows; done += rows_per_piece) {
+      const int32_t count = std::min(rows_per_piece, rows.num_rows - done);
+      Workspace landing(landing_.get());
+      const auto send = [&]<class T>(const T* from, int64_t per_row) -> const T* {
+        if (from == nullptr) return nullptr;
+        T* to = landing.take<T>(count * per_row);
+        upload(to, from + done * per_row, count * per_row * sizeof(T));
+        return to;
+      };
+      cuda::pack_codes(queue_, weight, first_row + done,
+                       {send(rows.codes, weight.num_inputs), send(rows.scales, num_groups), send(rows.zero_points, num_groups), count});
     }
   }
 
@@ -170,12 +197,15 @@ class CudaBackend final : public Backend {
   void score(const Score& op) override { cuda::score(queue(), op); }
 
   void linear(const Linear& op) override {
-    const GemmShape shape{op.in.num_rows, num_packed_rows(op.weight), op.weight.num_inputs};
-    cuda::linear(queue(), op, plan_gemm(shape, queue_.chip()));
+    cuda::linear(queue(), op, plan_gemm(op.out.num_rows, blocks_of(op.weight), queue_.chip()), reordered_);
   }
 
  private:
   static constexpr int64_t landing_bytes = 16 << 20;
+
+  static void* carve_reordered(Workspace& memory, const Workload& workload) {
+    return memory.take<uint16_t>(int64_t{workload.limits.max_tokens} * round_up(workload.max_ordered_inputs, 128));
+  }
 
   static void check_supported(const Workload& workload) {
     if (workload.dtype == DType::fp32) fail("the GPU runs bf16 and fp16. Pass --dtype bf16, or --device cpu for fp32.");
@@ -238,6 +268,7 @@ class CudaBackend final : public Backend {
   std::array<Event, num_markers> markers_;
   std::map<GraphKey, GraphInstance> graphs_;
   AttentionWork work_;
+  void* reordered_ = nullptr;  // the input of a Linear that has an order
   Buffer landing_;  // for weights on their way in
 };
 

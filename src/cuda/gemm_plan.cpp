@@ -9,20 +9,49 @@ namespace {
 
 using tile::detail::GemmConfig;
 
-// Only the order of these estimates matters. The constants were fitted to `kernel_bench sweep`.
-double estimate_us(GemmShape shape, GemmConfig config, int num_splits, const Chip& chip) {
-  const int num_tiles = ceil_div(shape.num_rows, config.rows) * ceil_div(shape.num_columns, config.columns);
-  const int num_rounds = ceil_div(num_tiles, chip.max_clusters[num_splits]);
-  const int num_steps = ceil_div(ceil_div(shape.depth, tile::detail::gemm_depth), num_splits);
-  const double area = config.rows * config.columns / (256.0 * 128);
+// What a step costs beyond that of the same tile in 16 bits.
+struct StepCost {
+  double multiplies = 1;  // times as long on the tensor cores
+  double widening_us = 0;
+};
 
-  const double multiply_us = 0.544 * area + 0.188 * (config.rows + config.columns) / 384;
-  const double load_us = 0.161 * (std::min(shape.num_rows, config.rows) + config.columns) / 128;
+StepCost step_cost(WeightKind kind) {
+  switch (kind) {
+    case WeightKind::fp8_groups:
+      return {1.1, 0};
+    case WeightKind::w8a16:
+      return {2, 0.3};
+    case WeightKind::w4a16:
+      return {2, 0.2};
+    case WeightKind::w4a8:
+      return {1.2, 0.2};
+    default:
+      return {};
+  }
+}
+
+// Only the order of these estimates matters. The constants were fitted to `kernel_bench sweep`.
+double estimate_us(int32_t num_rows, const BlockedWeight& weight, GemmConfig config, int num_splits, const Chip& chip) {
+  // Rows fall unevenly among experts, and on average each leaves half a tile empty.
+  const int num_used = std::min(weight.num_experts, num_rows);
+  const int tile_rows = num_used == 1 ? ceil_div(num_rows, config.rows)
+                                      : std::max(num_used, num_rows / config.rows + num_used * 5 / 8);
+  const int num_tiles = tile_rows * ceil_div(weight.num_bands * 64, config.columns);
+  const int num_rounds = ceil_div(num_tiles, chip.max_clusters[num_splits]);
+  const int num_steps = ceil_div(weight.num_steps, num_splits);
+  const double area = config.rows * config.columns / (256.0 * 128);
+  const BlockFormat format = weight.format;
+  const StepCost cost = step_cost(format.kind);
+
+  const double multiply_us = cost.multiplies * (0.544 * area + 0.188 * (config.rows + config.columns) / 384);
+  const int stage_bytes = std::min(num_rows, config.rows) * format.depth() * format.input_bytes() + config.columns / 64 * format.bytes();
+  const double load_us = 0.161 * stage_bytes / 16384;
   const double stall_us = config.rows < 128 ? 0.047 * (1 + config.rows / 64.0) : 0;  // no product is kept queued
-  const double compute_us = num_rounds * num_steps * (std::max(multiply_us, load_us) + stall_us);
+  const double compute_us = num_rounds * num_steps * (std::max({multiply_us, load_us, cost.widening_us}) + stall_us);
 
   const double idle_share = 1 - static_cast<double>(num_tiles) * num_splits / num_rounds / chip.num_sms();
-  const double memory_us = 2.0 * shape.num_columns * shape.depth / chip.bytes_per_us * (1 + 0.178 * idle_share);
+  const double weight_bytes = static_cast<double>(weight.bytes()) * num_used / weight.num_experts;
+  const double memory_us = weight_bytes / chip.bytes_per_us * (1 + 0.178 * idle_share);
 
   const double finish_us = num_splits > 1 ? 1.107 + 4.427 * area + 0.164 * num_splits : 1.035 * area;
   return std::hypot(compute_us, memory_us) + num_rounds * finish_us;
@@ -30,17 +59,17 @@ double estimate_us(GemmShape shape, GemmConfig config, int num_splits, const Chi
 
 }  // namespace
 
-GemmPlan plan_gemm(GemmShape shape, const Chip& chip) {
+GemmPlan plan_gemm(int32_t num_rows, const BlockedWeight& weight, const Chip& chip) {
   // Multicast shortens no single product. It saves power, which is what limits a long run of large ones.
-  const bool power_bound = shape.num_rows > 1024;
-  const int max_splits = std::clamp(shape.depth / (2 * tile::detail::gemm_depth), 1, tile::detail::max_gemm_splits);
+  const bool may_multicast = num_rows > 1024 && weight.num_experts == 1;
+  const int max_splits = weight.num_experts > 1 ? 1 : std::clamp(weight.num_steps / 2, 1, tile::detail::max_gemm_splits);
   GemmPlan best;
   double best_us = std::numeric_limits<double>::infinity();
   for (int instance = 0; instance < static_cast<int>(gemm_instances.size()); ++instance) {
     const GemmConfig config = gemm_instances[instance];
-    if (config.multicast > 1 && !power_bound) continue;
+    if (!is_compiled(weight.format.kind, config) || (config.multicast > 1 && !may_multicast)) continue;
     for (int splits = 1; splits <= (config.multicast > 1 ? 1 : max_splits) && chip.max_clusters[splits] > 0; ++splits) {
-      const double us = estimate_us(shape, config, splits, chip) * (config.multicast > 1 ? 0.976 : 1);
+      const double us = estimate_us(num_rows, weight, config, splits, chip) * (config.multicast > 1 ? 0.976 : 1);
       if (us < best_us) best_us = us, best = {instance, splits};
     }
   }

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "tessera/tile/gemm/schedule.h"
+#include "cuda/packed_weight.h"
 
 namespace tessera::cuda {
 
@@ -20,17 +20,21 @@ inline constexpr auto gemm_instances = std::to_array<tile::detail::GemmConfig>({
     {.rows = 192, .columns = 128},
     {.rows = 256, .columns = 128},
     {.rows = 256, .columns = 128, .multicast = 2},
+    {.rows = 16, .columns = 192},
+    {.rows = 16, .columns = 256},
 });
+
+// A kind that widens or rescales its weights needs two warpgroups, so that one can work while the other multiplies,
+// and the registers or shared memory that the tallest tiles would take.
+constexpr bool is_compiled(WeightKind kind, tile::detail::GemmConfig config) {
+  if (config.columns > 128 && BlockFormat{kind}.code_bits() != 4) return false;
+  if (!BlockFormat{kind}.has_group_scales()) return true;
+  return config.columns >= 128 && config.rows <= (kind == WeightKind::w8a16 || kind == WeightKind::w4a8 ? 128 : 192);
+}
 
 struct GemmPlan {
   int instance = 0;
   int num_splits = 1;
-};
-
-struct GemmShape {
-  int32_t num_rows = 0;
-  int32_t num_columns = 0;  // of the packed weight
-  int32_t depth = 0;
 };
 
 struct Chip {
@@ -40,6 +44,6 @@ struct Chip {
   int num_sms() const { return max_clusters[1]; }
 };
 
-GemmPlan plan_gemm(GemmShape shape, const Chip& chip);
+GemmPlan plan_gemm(int32_t num_rows, const BlockedWeight& weight, const Chip& chip);
 
 }  // namespace tessera::cuda

@@ -16,14 +16,16 @@ inline constexpr int max_sorted_rows = 1 << 23;  // a step's tokens times the ex
 
 Chip describe_chip(int device_index);
 
-// `rows.data` is in device memory here.
+// The rows are in device memory here.
 void pack_rows(Queue& queue, const Weight& weight, int32_t first_row, const HostRows& rows);
+void pack_codes(Queue& queue, const Weight& weight, int32_t first_row, const HostCodes& rows);
 void randomize(Queue& queue, const Weight& weight, uint64_t seed, float deviation);
 
 void prepare(Queue& queue, const Batch& batch, const AttentionWork& work);
 void embed(Queue& queue, const Embed& op);
 void add_norm(Queue& queue, const AddNorm& op);
-void linear(Queue& queue, const Linear& op, const GemmPlan& plan);
+// `reordered` has room for the input, if that has an order.
+void linear(Queue& queue, const Linear& op, const GemmPlan& plan, void* reordered = nullptr);
 void rope_angles(Queue& queue, const RopeAngles& op);
 void rope_store(Queue& queue, const RopeStore& op);
 void attention(Queue& queue, const Attention& op, const AttentionWork& work);

@@ -1,39 +1,110 @@
-// Writes weights in their packed form, and reads embeddings from it.
+// Writes weights in their packed form, rounding them if they are to be quantized, and reads embeddings from it.
 #include "base/random.h"
 #include "cuda/common.cuh"
-#include "cuda/packed_weight.h"
-#include "tessera/tile/layout/tensor_ref.h"
+#include "tessera/tile/gemm/products.cuh"
 
 namespace tessera::cuda {
 namespace {
 
-struct SeededSource {
-  uint64_t seed;
-  float deviation;
+constexpr int threads = 256;
 
-  __device__ float operator()(int32_t row, int32_t column) const { return random_weight(seed, row, column, deviation); }
+// Where a row comes from: codes, elements, or failing both, a seed. All of it is in device memory.
+struct Source {
+  HostCodes codes;
+  HostRows elements;
+  uint64_t seed = 0;
+  float deviation = 0;
+
+  __device__ float element(int32_t row, int32_t column) const {
+    if (elements.data == nullptr) return random_weight(seed, row, column, deviation);
+    const int64_t at = Strided{elements.row_stride, elements.column_stride}({row, column});
+    if (elements.dtype == DType::fp32) return static_cast<const float*>(elements.data)[at];
+    return unpack(elements.dtype == DType::bf16, static_cast<const uint16_t*>(elements.data)[at]).x;
+  }
 };
 
-// One block for each row. The padding that completes a row's last block is zeroed, since the GEMM multiplies it.
-template <Half T, class Source>
-__global__ void pack_kernel(Weight weight, int32_t first_row, Source source) {
-  const int32_t row = blockIdx.x;
-  for (int32_t first = threadIdx.x * 8; first < round_up(weight.num_inputs, gemm_depth); first += blockDim.x * 8) {
-    Eight x;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) x[i] = first + i < weight.num_inputs ? static_cast<float>(source(row, first + i)) : 0;
-    x.store(static_cast<T*>(weight.data) + packed_offset(weight, first_row + row, first));
+// By one warp.
+__device__ GroupScale scale_of_group(const Weight& weight, const Source& source, int32_t row, int32_t group) {
+  const Quantization& how = weight.quantization;
+  if (source.codes.codes != nullptr) {
+    const int64_t at = int64_t{row} * how.num_groups(weight.num_inputs) + group;
+    return {source.codes.scales[at], how.zero_points ? source.codes.zero_points[at] : how.codes == Codes::int4 ? 8 : 0};
+  }
+  const int32_t size = how.group_size == 0 ? weight.num_inputs : how.group_size;
+  float below = 0, above = 0;
+  for (int32_t column = group * size + threadIdx.x % 32; column < min((group + 1) * size, weight.num_inputs); column += 32) {
+    const float value = source.element(row, column);
+    below = fmaxf(below, -value), above = fmaxf(above, value);
+  }
+  return nearest_scale(how, -reduce_lanes(below, 32, Max{}), reduce_lanes(above, 32, Max{}));
+}
+
+__device__ uint32_t pack_scale(const Weight& weight, WeightKind kind, GroupScale group) {
+  const auto as = [&]<class Product>(Product) { return Product::pack_scale(group.scale, group.zero_point); };
+  const bool is_bf16 = weight.dtype == DType::bf16;
+  switch (kind) {
+    case WeightKind::w8a16:
+      return is_bf16 ? as(WideningProduct<WeightKind::w8a16, bf16>{}) : as(WideningProduct<WeightKind::w8a16, fp16>{});
+    case WeightKind::w4a16:
+      return is_bf16 ? as(WideningProduct<WeightKind::w4a16, bf16>{}) : as(WideningProduct<WeightKind::w4a16, fp16>{});
+    case WeightKind::w4a8:
+      return as(GroupedProduct<WeightKind::w4a8>{});
+    default:
+      return as(GroupedProduct<WeightKind::fp8_groups>{});
   }
 }
 
-template <class Source>
+// One block for each row. What completes the row's last step is made finite, since the GEMM multiplies it by zeros.
+__global__ void __launch_bounds__(threads) pack_kernel(Weight weight, int32_t first_row, Source source) {
+  extern __shared__ unsigned char memory[];
+  auto* groups = reinterpret_cast<GroupScale*>(memory);
+  const Quantization& how = weight.quantization;
+  const BlockedWeight blocks = blocks_of(weight);
+  const BlockFormat format = blocks.format;
+  const int32_t row = blockIdx.x, to_row = packed_row(weight, first_row + row);
+  const auto group_of = [&](int32_t column) { return groups[how.group_size == 0 ? 0 : min(column, weight.num_inputs - 1) / how.group_size]; };
+  const auto word_at = [&](int64_t offset_bytes) -> uint32_t& {
+    return *reinterpret_cast<uint32_t*>(static_cast<char*>(weight.data) + offset_bytes);
+  };
+
+  if (how.codes != Codes::none) {
+    for (int32_t group = threadIdx.x / 32; group < how.num_groups(weight.num_inputs); group += threads / 32) {
+      const GroupScale scale = scale_of_group(weight, source, row, group);
+      if (threadIdx.x % 32 == 0) groups[group] = scale;
+    }
+    __syncthreads();
+  }
+  if (format.has_row_scales() && threadIdx.x == 0) {
+    word_at(blocks.row_scales_offset_bytes() + int64_t{4} * to_row) = __float_as_uint(groups[0].scale);
+  }
+  for (int32_t index = threadIdx.x; index < blocks.num_steps * format.scales_per_row; index += threads) {
+    word_at(blocks.block_offset_bytes(to_row / 64, index / format.scales_per_row) +
+            format.scale_offset_bytes(to_row % 64, index % format.scales_per_row)) =
+        pack_scale(weight, format.kind, group_of(index * (format.depth() / format.scales_per_row)));
+  }
+
+  const auto code = [&](int32_t column) -> uint32_t {
+    if (column >= weight.num_inputs) return how.codes == Codes::int4 ? group_of(column).zero_point : 0;
+    if (source.codes.codes != nullptr) return source.codes.codes[int64_t{row} * weight.num_inputs + column];
+    const float value = source.element(row, column);
+    return how.codes == Codes::none ? pack(weight.dtype == DType::bf16, value, 0) : nearest_code(how.codes, group_of(column), value);
+  };
+  for (int32_t index = threadIdx.x; index < blocks.num_steps * format.words_per_row(); index += threads) {
+    const int32_t step = index / format.words_per_row(), word = index % format.words_per_row();
+    uint32_t bits = 0;
+    for (int place = 0; place < format.codes_per_word(); ++place) {
+      bits |= code(step * format.depth() + format.column(word, place)) << place * format.code_bits();
+    }
+    word_at(blocks.block_offset_bytes(to_row / 64, step) + format.word_offset_bytes(to_row % 64, word)) = bits;
+  }
+}
+
 void pack_from(Queue& queue, const Weight& weight, int32_t first_row, int32_t num_rows, const Source& source) {
-  with_half(weight.dtype, [&]<class T> {
-    queue.fence();
-    enqueue(queue, "packing weights", pack_kernel<T, Source>, {.grid = dim3(num_rows), .threads = 256}, weight,
-            first_row, source);
-    queue.fence();
-  });
+  const int shared_bytes = weight.quantization.num_groups(weight.num_inputs) * sizeof(GroupScale);
+  queue.fence();
+  enqueue(queue, "packing weights", pack_kernel, {.grid = dim3(num_rows), .threads = threads, .shared_bytes = shared_bytes},
+          weight, first_row, source);
+  queue.fence();
 }
 
 template <Half T>
@@ -42,10 +113,17 @@ __global__ void embed_kernel(Embed op) {
   wait_for_previous_kernel();
   const int32_t token = op.batch.tokens[blockIdx.x], position = op.batch.positions[blockIdx.x];
   const auto load = [](const Weight& table, int32_t row, int32_t column) {
-    return Eight::load(static_cast<const T*>(table.data) + packed_offset(table, row, column));
+    return Eight::load(static_cast<const T*>(table.data) + table_offset(table, row, column));
   };
   for (int32_t column = threadIdx.x * 8; column < op.table.num_inputs; column += blockDim.x * 8) {
-    Eight x = load(op.table, token, column);
+    Eight x;
+    if (token < op.table.num_outputs) {
+      x = load(op.table, token, column);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) x[i] *= op.scale;
+    } else {
+      x = Eight::load(row_of<float>(op.virtual_tokens, token - op.table.num_outputs) + column);
+    }
     if (op.position_table.data != nullptr) x += load(op.position_table, position, column);
     x.store(row_of<float>(op.residual, blockIdx.x) + column);
   }
@@ -54,20 +132,15 @@ __global__ void embed_kernel(Embed op) {
 }  // namespace
 
 void pack_rows(Queue& queue, const Weight& weight, int32_t first_row, const HostRows& rows) {
-  const auto pack_as = [&]<class Element> {
-    const TensorRef<const Element, Strided> source{static_cast<const Element*>(rows.data),
-                                                   {rows.row_stride, rows.column_stride}};
-    pack_from(queue, weight, first_row, rows.num_rows, source);
-  };
-  if (rows.dtype == DType::fp32) {
-    pack_as.operator()<float>();
-  } else {
-    with_half(rows.dtype, pack_as);
-  }
+  pack_from(queue, weight, first_row, rows.num_rows, {.elements = rows});
+}
+
+void pack_codes(Queue& queue, const Weight& weight, int32_t first_row, const HostCodes& rows) {
+  pack_from(queue, weight, first_row, rows.num_rows, {.codes = rows});
 }
 
 void randomize(Queue& queue, const Weight& weight, uint64_t seed, float deviation) {
-  pack_from(queue, weight, 0, weight.num_outputs, SeededSource{seed, deviation});
+  pack_from(queue, weight, 0, weight.num_outputs * weight.num_experts, {.seed = seed, .deviation = deviation});
 }
 
 void embed(Queue& queue, const Embed& op) {

@@ -33,7 +33,7 @@ struct Accumulator {
   __device__ Accumulator<width> pop_columns() {
     Accumulator<width> front;
 #pragma unroll
-    for (int i = 0; i < front.count; ++i) front.values[i] = values[i];
+    for (int i = 0; i < front.count; ++i) front.values[i] = static_cast<float>(values[i]);
 #pragma unroll
     for (int i = front.count; i < count; ++i) values[i - front.count] = values[i];
     return front;

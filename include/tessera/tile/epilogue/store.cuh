@@ -8,21 +8,41 @@
 
 namespace tessera::tile::detail {
 
+// An optional 8-bit copy of the output, all of one scale.
+struct OutputCodes {
+  uint8_t* data = nullptr;
+  int64_t stride = 0;
+  float factor = 1;    // from a value to its code
+  bool is_fp8 = true;  // or int8
+
+  __device__ uint32_t encode(float a, float b, float c, float d) const {
+    a *= factor, b *= factor, c *= factor, d *= factor;
+    return is_fp8 ? pack_fp8(a, b, c, d) : pack_int8(a, b, c, d);
+  }
+};
+
+enum class OutputType : uint8_t { fp32, bf16, fp16 };
+
 struct GemmOutput {
-  void* data = nullptr;
-  bool is_fp32 = false;  // or the operands' type
+  void* data = nullptr;  // may be null if there are codes
+  OutputType type = OutputType::bf16;
   int32_t num_rows = 0;
   int32_t num_columns = 0;
   int64_t stride = 0;
   bool gated = false;  // each column is the product of two of the weight's; see gated_column()
+  OutputCodes codes;
 };
 
-// `origin` is the accumulator's corner, as an output row and a column of the packed weight. A gated result is in `low`.
+// The tile's origin is the accumulator's corner, as an output row and a column of the packed weight. A gated result is
+// in `low`.
 template <int width, class Epilogue>
-__device__ inline ColumnPair<width / 4> apply_epilogue(const Accumulator<width>& sums, Coord origin, bool gated,
+__device__ inline ColumnPair<width / 4> apply_epilogue(const Accumulator<width>& sums, const GemmTile& tile, bool gated,
                                                        const Epilogue& epilogue) {
+  const Coord corner = accumulator_coord(threadIdx.x % warpgroup_threads, 0);
   ColumnPair<width / 4> pair;
-  pair.column = origin.column + accumulator_coord(threadIdx.x % warpgroup_threads, 0).row;
+  pair.first_row = tile.origin.row + corner.column;
+  pair.end_row = tile.end_row;
+  pair.column = tile.origin.column + corner.row;
   pair.gated = gated;
 #pragma unroll
   for (int i = 0; i < width / 4; ++i) {
@@ -37,46 +57,89 @@ __device__ inline ColumnPair<width / 4> apply_epilogue(const Accumulator<width>&
   return pair;
 }
 
-template <class Element, int count>
-__device__ inline void store_elements(const ColumnPair<count>& pair, int32_t first_row, const GemmOutput& out) {
-  const int32_t column = pair.gated ? gated_index(pair.column) : pair.column;
-  const bool has_low = column < out.num_columns, has_high = !pair.gated && column + 8 < out.num_columns;
-  first_row += accumulator_coord(threadIdx.x % warpgroup_threads, 0).column;
-  Element* to = static_cast<Element*>(out.data) + first_row * out.stride + column;
+// `convert` takes a low and a high value to their bits.
+template <class Bits, int count, class Convert>
+__device__ inline void store_elements(const ColumnPair<count>& pair, Bits* to, int64_t stride, int32_t num_columns,
+                                      Convert convert) {
+  const int32_t column = pair.low_index();
+  const bool has_low = column < num_columns, has_high = !pair.gated && column + 8 < num_columns;
+  stride = unforeseen(stride);
+  to += pair.first_row * stride + column;
 #pragma unroll
   for (int i = 0; i < count; ++i) {
-    const bool has_row = first_row + i / 2 * 8 + i % 2 < out.num_rows;
-    if (has_row && has_low) to[0] = static_cast<Element>(pair.low[i]);
-    if (has_row && has_high) to[8] = static_cast<Element>(pair.high[i]);
-    to += (i % 2 == 0 ? 1 : 7) * out.stride;
+    const uint2 bits = convert(pair.low[i], pair.high[i]);
+    if (pair.row(i) < pair.end_row && has_low) to[0] = static_cast<Bits>(bits.x);
+    if (pair.row(i) < pair.end_row && has_high) to[8] = static_cast<Bits>(bits.y);
+    to += (i % 2 == 0 ? 1 : 7) * stride;
   }
 }
 
 // Straight from registers: the shortest way for a few rows, and whole sectors for fp32.
-template <Half T, int count>
-__device__ inline void store_directly(const ColumnPair<count>& pair, int32_t first_row, const GemmOutput& out) {
-  if (out.is_fp32) {
-    store_elements<float>(pair, first_row, out);
-  } else {
-    store_elements<T>(pair, first_row, out);
+template <int count>
+__device__ inline void store_directly(const ColumnPair<count>& pair, const GemmOutput& out) {
+  if (out.type == OutputType::fp32) {
+    store_elements(pair, static_cast<uint32_t*>(out.data), out.stride, out.num_columns,
+                   [](float low, float high) { return uint2{__float_as_uint(low), __float_as_uint(high)}; });
+  } else if (out.data != nullptr) {
+    store_elements(pair, static_cast<uint16_t*>(out.data), out.stride, out.num_columns, [&](float low, float high) {
+      const uint32_t both = pack(out.type == OutputType::bf16, low, high);
+      return uint2{both, both >> 16};
+    });
+  }
+  if (out.codes.data != nullptr) {
+    store_elements(pair, out.codes.data, out.codes.stride, out.num_columns, [&](float low, float high) {
+      const uint32_t both = out.codes.encode(low, high, 0, 0);
+      return uint2{both, both >> 8};
+    });
   }
 }
 
 // One warpgroup's way out for large tiles: stmatrix transposes 64 rows into one buffer while TMA drains the other.
-template <Half T>
 class StagedStore {
  public:
   static constexpr int chunk_rows = 64;
 
+  // TMA stops only at the end of the whole output, and codes leave eight at a time.
+  __device__ static bool can_store(const GemmTile& chunk, const GemmOutput& out) {
+    return out.type != OutputType::fp32 && (out.codes.data == nullptr || out.num_columns % 8 == 0) &&
+           (chunk.origin.row + chunk_rows <= chunk.end_row || chunk.end_row == out.num_rows);
+  }
+
   // `turn` is the buffer that this warpgroup used last.
-  __device__ void store(const ColumnPair<chunk_rows / 4>& pair, Coord origin, const CUtensorMap& map, int barrier,
-                        int& turn) {
-    const int thread = threadIdx.x % warpgroup_threads, warp = thread / warp_threads, lane = thread % warp_threads;
-    const auto low = [&](int row) { return pack<T>(pair.low[row / 4], pair.low[row / 4 + 1]); };
-    const auto high = [&](int row) { return pack<T>(pair.high[row / 4], pair.high[row / 4 + 1]); };
+  __device__ void store(const ColumnPair<chunk_rows / 4>& pair, const GemmTile& chunk, const GemmOutput& out,
+                        const CUtensorMap& map, int barrier, int& turn) {
+    const int thread = threadIdx.x % warpgroup_threads;
     Buffer& buffer = buffers_[turn ^= 1];
     if (thread == 0) tma_wait_for_store_reads<1>();
     sync_threads(barrier, warpgroup_threads);
+    if (out.type == OutputType::bf16) {
+      transpose_into<bf16>(buffer, pair);
+    } else {
+      transpose_into<fp16>(buffer, pair);
+    }
+    fence_async_proxy();
+    sync_threads(barrier, warpgroup_threads);
+    const int32_t first_column = pair.gated ? chunk.origin.column / 2 : chunk.origin.column;
+    if (thread == 0 && out.data != nullptr) tma_store(map, {first_column, chunk.origin.row, 0}, &buffer);
+    if (out.codes.data != nullptr) store_codes(buffer, {chunk.origin.row, first_column}, chunk.end_row, out);
+  }
+
+  // Shared memory must outlive the stores that read it.
+  __device__ static void drain() {
+    if (threadIdx.x % warpgroup_threads == 0) tma_wait_for_store_reads<0>();
+  }
+
+ private:
+  union Buffer {
+    SharedTile<uint16_t, chunk_rows, 64> plain;
+    SharedTile<uint16_t, chunk_rows, 32, 64> gated;
+  };
+
+  template <Half T>
+  __device__ static void transpose_into(Buffer& buffer, const ColumnPair<chunk_rows / 4>& pair) {
+    const int warp = threadIdx.x % warpgroup_threads / warp_threads, lane = threadIdx.x % warp_threads;
+    const auto low = [&](int row) { return pack<T>(pair.low[row / 4], pair.low[row / 4 + 1]); };
+    const auto high = [&](int row) { return pack<T>(pair.high[row / 4], pair.high[row / 4 + 1]); };
     if (pair.gated) {
 #pragma unroll
       for (int row = 0; row < chunk_rows; row += 32) {
@@ -90,21 +153,24 @@ class StagedStore {
                                   low(row), high(row), low(row + 8), high(row + 8));
       }
     }
-    fence_async_proxy();
-    sync_threads(barrier, warpgroup_threads);
-    if (thread == 0) tma_store(map, {pair.gated ? origin.column / 2 : origin.column, origin.row, 0}, &buffer);
   }
 
-  // Shared memory must outlive the stores that read it.
-  __device__ static void drain() {
-    if (threadIdx.x % warpgroup_threads == 0) tma_wait_for_store_reads<0>();
+  // stmatrix cannot transpose bytes, so codes are made from the 16-bit copy.
+  __device__ static void store_codes(Buffer& buffer, Coord origin, int32_t end_row, const GemmOutput& out) {
+    const int thread = threadIdx.x % warpgroup_threads, shift = out.gated ? 2 : 3;
+    const int column = (thread & ((1 << shift) - 1)) * 8;
+    if (origin.column + column >= out.num_columns) return;
+    const bool is_bf16 = out.type == OutputType::bf16;
+#pragma unroll 2
+    for (int row = thread >> shift; row < min(chunk_rows, end_row - origin.row); row += warpgroup_threads >> shift) {
+      const uint4 bits = *reinterpret_cast<uint4*>(out.gated ? buffer.gated.at(row, column) : buffer.plain.at(row, column));
+      const float2 a = unpack(is_bf16, bits.x), b = unpack(is_bf16, bits.y);
+      const float2 c = unpack(is_bf16, bits.z), d = unpack(is_bf16, bits.w);
+      *reinterpret_cast<uint2*>(out.codes.data + (origin.row + row) * out.codes.stride + origin.column + column) = {
+          out.codes.encode(a.x, a.y, b.x, b.y), out.codes.encode(c.x, c.y, d.x, d.y)};
+    }
   }
 
- private:
-  union Buffer {
-    SharedTile<T, chunk_rows, 64> plain;
-    SharedTile<T, chunk_rows, 32, 64> gated;
-  };
   Buffer buffers_[2];
 };
 

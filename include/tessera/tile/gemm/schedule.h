@@ -1,4 +1,4 @@
-// The GEMM's index maths: its configuration, how weights are packed, and which block computes what.
+// The GEMM's index maths: its configuration, and which block computes what.
 #pragma once
 
 #include "tessera/tile/layout/layouts.h"
@@ -13,10 +13,8 @@ struct GemmConfig {
   int multicast = 1;  // blocks, side by side in the output, that share one load of the input
 };
 
-inline constexpr int gemm_depth = 64;  // of a stage
 inline constexpr int max_gemm_splits = 8;
-
-using PackedWeightLayout = BlockLinear<64, gemm_depth>;
+inline constexpr int max_gemm_experts = 256;
 
 // A gated weight alternates eight gates with the eight values that they gate, which puts each pair in one thread's
 // accumulators. `index` counts gates, or values.
@@ -43,6 +41,35 @@ struct TileOrder {
   }
 };
 
+// A tile of the output. With experts, it ends where its expert's rows do.
+struct GemmTile {
+  Coord origin;
+  int32_t end_row = 0;
+  int32_t expert = 0;
+};
+
+// Numbers the tiles of a product with experts: expert by expert, and within one, down and then across.
+struct ExpertTiles {
+  int32_t first_rows[max_gemm_experts + 1];
+  int32_t first_tile_rows[max_gemm_experts + 1];  // in tiles
+
+  // `num_columns` is in tiles, and so is the column of the result.
+  TESSERA_HOST_DEVICE constexpr GemmTile find(int32_t index, int32_t num_experts, int32_t num_columns, int32_t tile_rows) const {
+    int32_t expert = 0;
+    for (int32_t end = num_experts; end - expert > 1;) {
+      const int32_t middle = (expert + end) / 2;
+      if (first_tile_rows[middle] * num_columns <= index) {
+        expert = middle;
+      } else {
+        end = middle;
+      }
+    }
+    const int32_t height = first_tile_rows[expert + 1] - first_tile_rows[expert];
+    index -= first_tile_rows[expert] * num_columns;
+    return {{first_rows[expert] + index % height * tile_rows, index / height}, first_rows[expert + 1], expert};
+  }
+};
+
 struct Range {
   int32_t begin = 0;
   int32_t end = 0;
@@ -55,7 +82,7 @@ TESSERA_HOST_DEVICE constexpr Range even_part(int32_t total, int32_t index, int3
 
 // The fewest workers that finish `num_items` in as few rounds as `max_workers` would. All then end together, which a
 // kernel bound by memory bandwidth needs: a last round of a few blocks cannot keep the bus busy.
-constexpr int32_t balanced_workers(int32_t num_items, int32_t max_workers) {
+TESSERA_HOST_DEVICE constexpr int32_t balanced_workers(int32_t num_items, int32_t max_workers) {
   return ceil_div(num_items, ceil_div(num_items, max_workers));
 }
 

@@ -1,9 +1,14 @@
-// The bf16 GEMMs, and what does not depend on the element type.
+// The GEMMs of bf16 and fp16 weights.
 #include "cuda/linear.cuh"
 
 namespace tessera::cuda {
 
-template void linear_as<bf16>(Queue&, const Linear&, const GemmPlan&);
+template <Half T>
+using PlainProduct = DirectProduct<WeightKind::plain, T>;
+
+cudaError_t run_16_bit_gemm(const GemmCall& call, DType dtype) {
+  return dtype == DType::bf16 ? run_gemm<PlainProduct<bf16>>(call) : run_gemm<PlainProduct<fp16>>(call);
+}
 
 Chip describe_chip(int device_index) {
   const auto attribute = [&](cudaDeviceAttr which) {
@@ -16,14 +21,9 @@ Chip describe_chip(int device_index) {
   chip.bytes_per_us = transfers_per_us * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
   chip.max_clusters[1] = attribute(cudaDevAttrMultiProcessorCount);
   // Every instance fills an SM, so any one of them speaks for all.
-  for (int size = 2; size <= max_gemm_splits; ++size) {
-    check(HopperGemm<gemm_instances[0], bf16, Epilogue>::count_clusters(size, chip.max_clusters[size]), "starting");
-  }
+  using AnyGemm = HopperGemm<gemm_instances[0], PlainProduct<bf16>, Epilogue>;
+  for (int size = 2; size <= max_gemm_splits; ++size) check(AnyGemm::count_clusters(size, chip.max_clusters[size]), "starting");
   return chip;
-}
-
-void linear(Queue& queue, const Linear& op, const GemmPlan& plan) {
-  with_half(op.weight.dtype, [&]<class T> { linear_as<T>(queue, op, plan); });
 }
 
 }  // namespace tessera::cuda

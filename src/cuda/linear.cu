@@ -1,0 +1,72 @@
+// Turns a Linear into a call of the GEMM, and whatever passes must come before and after it.
+#include "cuda/linear.cuh"
+#include "cuda/quantize.h"
+
+namespace tessera::cuda {
+namespace {
+
+static_assert(static_cast<int>(Activation::silu) == 1 && static_cast<int>(Activation::gelu_tanh) == 2 &&
+              static_cast<int>(Activation::gelu_erf) == 3);
+constexpr int soft_cap_choice = 4;
+
+GemmOutput output_of(const Linear& op) {
+  const Matrix& out = op.out;
+  GemmOutput output{.data = out.data,
+                    .type = out.dtype == DType::fp32   ? OutputType::fp32
+                            : out.dtype == DType::bf16 ? OutputType::bf16
+                                                       : OutputType::fp16,
+                    .num_rows = out.num_rows,
+                    .num_columns = op.weight.num_outputs / (op.weight.gated ? 2 : 1),
+                    .stride = out.stride,
+                    .gated = op.weight.gated};
+  const QuantizedRows& quantized = op.quantized;
+  if (quantized.codes.data != nullptr && quantized.fixed_scale != 0) {
+    output.codes = {static_cast<uint8_t*>(quantized.codes.data), quantized.codes.stride, 1 / quantized.fixed_scale,
+                    quantized.codes.dtype == DType::fp8};
+    if (!quantized.keep_plain && out.dtype != DType::fp32) output.data = nullptr;
+  }
+  return output;
+}
+
+Epilogue epilogue_of(const Linear& op) {
+  const int32_t size = op.weight.num_outputs;
+  return {{op.bias, size},
+          {static_cast<const uint16_t*>(op.addend.data), op.addend.stride, size, op.addend.dtype == DType::bf16},
+          {{}, {}, {}, {op.soft_cap}, op.soft_cap != 0 ? soft_cap_choice : static_cast<int>(op.activation)}};
+}
+
+}  // namespace
+
+void linear(Queue& queue, const Linear& op, const GemmPlan& plan, void* reordered) {
+  const BlockedWeight blocks = blocks_of(op.weight);
+  const bool takes_codes = blocks.format.input_bytes() == 1;
+  Matrix in = takes_codes ? op.quantized_in.codes : op.in;
+  if (op.input_order != nullptr) {
+    const Matrix ordered{reordered, in.dtype, op.out.num_rows, op.weight.num_inputs, round_up(op.weight.num_inputs, 128)};
+    reorder_columns(queue, in, op.input_order, ordered);
+    in = ordered;
+  }
+
+  const GemmCall call{.instance = plan.instance,
+                      .problem = {.in = in.data,
+                                  .in_stride = in.stride,
+                                  .in_scales = op.quantized_in.fixed_scale == 0 ? op.quantized_in.scales : nullptr,
+                                  .in_scale = op.quantized_in.fixed_scale,
+                                  .weight = op.weight.data,
+                                  .blocks = blocks,
+                                  .depth = op.weight.num_inputs,
+                                  .expert_offsets = op.weight.num_experts > 1 ? op.expert_offsets : nullptr,
+                                  .out = output_of(op)},
+                      .epilogue = epilogue_of(op),
+                      .how = {.num_splits = plan.num_splits,
+                              .num_sms = queue.num_sms(),
+                              .stream = queue.stream(),
+                              .overlap = queue.next_overlaps()}};
+  check(takes_codes                               ? run_8_bit_gemm(call)
+        : blocks.format.kind == WeightKind::plain ? run_16_bit_gemm(call, op.weight.dtype)
+                                                  : run_widening_gemm(call, op.weight.dtype),
+        "multiplying matrices");
+  if (op.quantized.fixed_scale == 0) quantize_rows(queue, op.out, op.quantized);
+}
+
+}  // namespace tessera::cuda
