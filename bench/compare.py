@@ -5,6 +5,8 @@ A ratio is the baseline's time over Tessera's: above 1, Tessera is faster. docs/
 """
 
 import argparse
+import functools
+import itertools
 import json
 import os
 import statistics
@@ -16,6 +18,16 @@ from typing import Any
 
 BENCH = Path(__file__).resolve().parent
 LLAMA_8B_LINEARS = {"qkv": (6144, 4096), "out": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
+# The type in which cuBLAS runs beside each of our modes.
+GEMM_PEERS = {
+    "bf16": "bf16",
+    "fp8": "fp8",
+    "fp8-blocks": "fp8",
+    "int8": "fp8",
+    "w8a16": "bf16",
+    "w4a16": "bf16",
+    "w4a8": "bf16",
+}
 
 Row = tuple[str, float, float]  # name, the baseline's time, Tessera's
 
@@ -56,11 +68,18 @@ def read_shape(shape: Path) -> dict[str, Any]:
     return config
 
 
-def step_rows(build: Path, shape: Path) -> Iterable[Row]:
+def torch_dtype(mode: str) -> Any:
+    import torch
+
+    return {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}[mode]
+
+
+def step_rows(build: Path, shape: Path, mode: str) -> Iterable[Row]:
     import torch
     from library_step import Llama
 
-    library = Llama(read_shape(shape))
+    library = Llama(read_shape(shape), torch_dtype(mode))
+    flags = ["--device=cuda"] + ([] if mode == "bf16" else ["--quantize", mode])
 
     def library_ms(batch: int, new: int, context: int) -> float:
         milliseconds = library.seconds(batch, new, context) * 1e3
@@ -70,24 +89,29 @@ def step_rows(build: Path, shape: Path) -> Iterable[Row]:
     for batch, length in ((1, 128), (8, 128), (64, 128), (256, 128), (64, 2048)):
         context = length + 64  # the mean over 128 new tokens
         theirs = library_ms(batch, 1, context)
-        [ours] = tessera_bench(build, shape, str(batch), (length, 128), "--device=cuda")
+        [ours] = tessera_bench(build, shape, str(batch), (length, 128), *flags)
         yield f"Decode, batch {batch}, context {context:,}", theirs, ours["decode_step_ms"]
     for batch, length in ((1, 128), (1, 2048), (64, 128)):
         theirs = library_ms(batch, length, length)
-        runs = tessera_bench(build, shape, ",".join([str(batch)] * 5), (length, 1), "--device=cuda")
+        runs = tessera_bench(build, shape, ",".join([str(batch)] * 5), (length, 1), *flags)
         yield f"Prefill, {batch} × {length:,}", theirs, statistics.median(run["first_token_ms"] for run in runs)
 
 
-def gemm_rows(build: Path) -> Iterable[Row]:
+@functools.cache
+def cublas_us(rows: int, mode: str) -> float:
     from gpu_ceilings import gemm_seconds
 
+    return sum(gemm_seconds(rows, *shape, torch_dtype(mode)) for shape in LLAMA_8B_LINEARS.values()) * 1e6
+
+
+def gemm_rows(build: Path, mode: str) -> Iterable[Row]:
+    counts = (1, 16, 64, 256, 1024, 4096)
     shapes = ",".join(f"{outputs}x{inputs}" for outputs, inputs in LLAMA_8B_LINEARS.values())
-    for rows in (1, 16, 64, 256, 1024, 4096):
-        theirs = sum(gemm_seconds(rows, *shape) for shape in LLAMA_8B_LINEARS.values()) * 1e6
-        runs = json_lines(build / "kernel_bench", "gemm", rows, shapes)
-        if not all(run["correct"] for run in runs):
-            raise SystemExit(f"error: a GEMM of {rows} rows gave a wrong result")
-        yield f"M = {rows:,}", theirs, sum(run["us"] for run in runs)
+    runs = json_lines(build / "kernel_bench", "gemm", mode, ",".join(map(str, counts)), shapes)
+    if not all(run["correct"] for run in runs):
+        raise SystemExit(f"error: a {mode} GEMM gave a wrong result")
+    for rows in counts:
+        yield f"M = {rows:,}", cublas_us(rows, GEMM_PEERS[mode]), sum(run["us"] for run in runs if run["rows"] == rows)
 
 
 def attention_rows(build: Path) -> Iterable[Row]:
@@ -122,7 +146,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=BENCH.parent / "build", help="holds tessera and the benches")
     parser.add_argument("--shape", type=Path, action="append", help="a folder with a Llama config.json; repeatable")
-    parser.add_argument("--only", choices=["steps", "kernels"], help="run one half of the GPU comparison")
+    parser.add_argument("--only", choices=["steps", "gemm", "attention"], action="append", help="repeatable")
+    parser.add_argument("--mode", choices=GEMM_PEERS, action="append", help="repeatable; steps run in bf16 and fp8")
     parser.add_argument(
         "--llama-cpp", type=Path, help="compare on the CPU, with the llama-batched-bench in this folder"
     )
@@ -145,11 +170,16 @@ def main() -> None:
     print(
         f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {read_bytes_per_second() / 1e12:.2f} TB/s read"
     )
-    if options.only != "kernels":
-        for shape in options.shape or [large, small]:
-            print_table(f"{shape.name}, ms", "Library step", step_rows(options.build, shape))
-    if options.only != "steps":
-        print_table("The 8B model's four GEMMs, µs", "cuBLAS", gemm_rows(options.build))
+    parts, modes = options.only or ["steps", "gemm", "attention"], options.mode or list(GEMM_PEERS)
+    if "steps" in parts:
+        for shape, mode in itertools.product(options.shape or [large, small], ("bf16", "fp8")):
+            if mode in modes:
+                print_table(f"{shape.name}, {mode}, ms", "Library step", step_rows(options.build, shape, mode))
+    if "gemm" in parts:
+        for mode in modes:
+            peer = f"cuBLAS {GEMM_PEERS[mode]}"
+            print_table(f"The 8B model's four GEMMs, {mode}, µs", peer, gemm_rows(options.build, mode))
+    if "attention" in parts:
         print_table("Attention, µs", "cuDNN or flash", attention_rows(options.build))
 
 

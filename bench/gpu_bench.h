@@ -35,7 +35,7 @@ class GpuBench {
   // A packed weight is as random as any other order of the same numbers.
   Matrix random_matrix(int32_t num_rows, int32_t num_columns) {
     Weight filler{.num_outputs = round_up(num_rows, 64), .num_inputs = round_up(num_columns, 64)};
-    filler.data = allocate(cuda::packed_bytes(filler));
+    filler.data = allocate(backend_->weight_bytes(filler));
     backend_->randomize(filler, buffers_.size(), 1);
     cuda::check(cudaDeviceSynchronize(), "setting up");
     return {filler.data, DType::bf16, num_rows, num_columns, filler.num_inputs};

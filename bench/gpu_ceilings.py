@@ -1,6 +1,6 @@
 """What this GPU and NVIDIA's libraries reach: read bandwidth, cuBLAS, and cuDNN or flash attention.
 
-Every figure is the median of CUDA-graph replays on random bf16 data, with weights and keys rotated out of L2.
+Every figure is the median of CUDA-graph replays on random data, with weights and keys rotated out of L2.
 """
 
 import statistics
@@ -53,11 +53,24 @@ def read_bytes_per_second() -> float:
     return data.nbytes / seconds_per_call([call] * 4)
 
 
-def gemm_seconds(rows: int, outputs: int, inputs: int) -> float:
+def multiply(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """x times the transposed weight, in the weight's type. In FP8 both have the one fixed scale."""
+    if weight.dtype == torch.bfloat16:
+        return F.linear(x, weight)
+    return torch._scaled_mm(x.to(weight.dtype), weight.t(), scale, scale, out_dtype=torch.bfloat16)
+
+
+def random_weight(outputs: int, inputs: int, dtype: torch.dtype) -> torch.Tensor:
+    weight = random_bf16(outputs, inputs)
+    return weight * 0.02 if dtype == torch.bfloat16 else weight.to(dtype)
+
+
+def gemm_seconds(rows: int, outputs: int, inputs: int, dtype: torch.dtype) -> float:
     """With as many calls, and as many copies of the weight, as kernel_bench uses."""
-    x = random_bf16(rows, inputs)
-    weights = [random_bf16(outputs, inputs) * 0.02 for _ in range(min(64, -(-200_000_000 // (outputs * inputs))))]
-    return seconds_per_call([partial(F.linear, x, weights[i % len(weights)]) for i in range(max(8, len(weights)))])
+    x, scale = random_bf16(rows, inputs).to(dtype), torch.full((), 0.02**0.5, device="cuda")
+    num_copies = min(64, -(-400_000_000 // (outputs * inputs * dtype.itemsize)))
+    weights = [random_weight(outputs, inputs, dtype) for _ in range(num_copies)]
+    return seconds_per_call([partial(multiply, x, weights[i % num_copies], scale) for i in range(max(8, num_copies))])
 
 
 def attention_seconds(batch: int, queries: int, keys: int) -> float:

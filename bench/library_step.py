@@ -1,8 +1,8 @@
 """The library step: one Llama forward step built from NVIDIA's libraries, as the baseline for the whole engine.
 
 cuBLAS GEMMs, the faster of cuDNN and flash attention, fused element-wise kernels and an argmax, all in one CUDA graph,
-on random bf16 weights. It pays for no scheduler, paging or host work, so it is a stricter baseline than a server built
-from the same parts.
+on random weights. It pays for no scheduler, paging or host work, so it is a stricter baseline than a server built from
+the same parts. In FP8 it has one fixed scale, which the norms and the activation apply; the head and cache stay bf16.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from gpu_ceilings import ATTENTION_BACKENDS, random_bf16, seconds_per_call
+from gpu_ceilings import ATTENTION_BACKENDS, multiply, random_bf16, random_weight, seconds_per_call
 from torch.nn.attention import sdpa_kernel
 
 BF16 = torch.bfloat16
@@ -70,7 +70,8 @@ def rope_store_kernel(
 
 
 class Llama:
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: dict[str, Any], dtype: torch.dtype) -> None:
+        self.dtype, self.scale = dtype, torch.full((), 0.02**0.5, device="cuda")
         self.width, self.inner = config["hidden_size"], config["intermediate_size"]
         self.heads, self.kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
         self.dim = self.width // self.heads
@@ -81,13 +82,13 @@ class Llama:
             (2 * self.inner, self.width),
             (self.width, self.inner),
         )
-        self.layers = [[random_bf16(*shape) * 0.02 for shape in shapes] for _ in range(config["num_hidden_layers"])]
+        self.layers = [[random_weight(*shape, dtype) for shape in shapes] for _ in range(config["num_hidden_layers"])]
         self.table = random_bf16(config["vocab_size"], self.width) * 0.02
         phase = torch.rand(8192, self.dim // 2, device="cuda") * 6.28
         self.angles = torch.cat([phase.cos(), phase.sin()], 1)
 
-    def add_norm(self, residual: torch.Tensor, delta: torch.Tensor) -> torch.Tensor:
-        out = torch.empty_like(residual)
+    def add_norm(self, residual: torch.Tensor, delta: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        out = torch.empty_like(residual, dtype=dtype)
         add_norm_kernel[(len(out),)](
             residual, delta, self.gain, out, self.width, triton.next_power_of_2(self.width), num_warps=8
         )
@@ -98,7 +99,7 @@ class Llama:
         residual = self.table[tokens.flatten()]
         delta = torch.zeros_like(residual)
         for (w_qkv, w_out, w_gate_up, w_down), (keys, values) in zip(self.layers, caches, strict=True):
-            qkv = F.linear(self.add_norm(residual, delta), w_qkv)
+            qkv = multiply(self.add_norm(residual, delta, self.dtype), w_qkv, self.scale)
             rope_store_kernel[(batch * new, self.heads // self.kv_heads + 2)](
                 qkv, self.angles, keys, values, new, keys.shape[1], self.heads, self.kv_heads, self.dim
             )
@@ -106,12 +107,12 @@ class Llama:
             mixed = F.scaled_dot_product_attention(
                 *(t.transpose(1, 2) for t in (queries, keys, values)), is_causal=new > 1, enable_gqa=True
             )
-            delta = F.linear(mixed.transpose(1, 2).reshape(batch * new, self.width), w_out)
-            gate_up = F.linear(self.add_norm(residual, delta), w_gate_up)
-            hidden = torch.empty(batch * new, self.inner, device="cuda", dtype=BF16)
+            delta = multiply(mixed.transpose(1, 2).reshape(batch * new, self.width), w_out, self.scale)
+            gate_up = multiply(self.add_norm(residual, delta, self.dtype), w_gate_up, self.scale)
+            hidden = torch.empty(batch * new, self.inner, device="cuda", dtype=self.dtype)
             swiglu_kernel[(batch * new, triton.cdiv(self.inner, 1024))](gate_up, hidden, self.inner, 1024)
-            delta = F.linear(hidden, w_down)
-        last = self.add_norm(residual, delta).view(batch, new, -1)[:, -1]
+            delta = multiply(hidden, w_down, self.scale)
+        last = self.add_norm(residual, delta, BF16).view(batch, new, -1)[:, -1]
         return (last @ self.table.t()).argmax(-1)
 
     def seconds(self, batch: int, new: int, context: int) -> float:

@@ -117,10 +117,12 @@ class CudaBackend final : public Backend {
     }
     const Quantization& how = weight.quantization;
     if (how.input == InputCodes::fp8 && how.group_size % 128 != 0) {
-      fail("with FP8 inputs the GPU needs groups that are multiples of 128, but this model's have {}. Use w4a16.", how.group_size);
+      fail("with FP8 inputs the GPU needs groups that are multiples of 128, but this model's have {}. Use w4a16.",
+           how.group_size);
     }
     if (weight.num_experts > tile::detail::max_gemm_experts) {
-      fail("the GPU runs up to {} experts, but this model has {}. Pass --device cpu.", tile::detail::max_gemm_experts, weight.num_experts);
+      fail("the GPU runs up to {} experts, but this model has {}. Pass --device cpu.", tile::detail::max_gemm_experts,
+           weight.num_experts);
     }
     return blocks_of(weight).bytes();
   }
@@ -148,7 +150,8 @@ class CudaBackend final : public Backend {
   void pack_codes(const Weight& weight, int32_t first_row, const HostCodes& rows) override {
     const int64_t num_groups = weight.quantization.num_groups(weight.num_inputs);
     if (!landing_) landing_ = allocate(landing_bytes);
-    const auto rows_per_piece = static_cast<int32_t>((landing_bytes - 3 * Workspace::alignment_bytes) / (weight.num_inputs + 5 * num_groups));
+    const auto rows_per_piece =
+        static_cast<int32_t>((landing_bytes - 3 * Workspace::alignment_bytes) / (weight.num_inputs + 5 * num_groups));
     for (int32_t done = 0; done < rows.num_rows; done += rows_per_piece) {
       const int32_t count = std::min(rows_per_piece, rows.num_rows - done);
       Workspace landing(landing_.get());
@@ -159,7 +162,8 @@ class CudaBackend final : public Backend {
         return to;
       };
       cuda::pack_codes(queue_, weight, first_row + done,
-                       {send(rows.codes, weight.num_inputs), send(rows.scales, num_groups), send(rows.zero_points, num_groups), count});
+                       {send(rows.codes, weight.num_inputs), send(rows.scales, num_groups),
+                        send(rows.zero_points, num_groups), count});
     }
   }
 
@@ -269,7 +273,7 @@ class CudaBackend final : public Backend {
   std::map<GraphKey, GraphInstance> graphs_;
   AttentionWork work_;
   void* reordered_ = nullptr;  // the input of a Linear that has an order
-  Buffer landing_;  // for weights on their way in
+  Buffer landing_;             // for weights on their way in
 };
 
 }  // namespace

@@ -34,8 +34,8 @@ StepCost step_cost(WeightKind kind) {
 double estimate_us(int32_t num_rows, const BlockedWeight& weight, GemmConfig config, int num_splits, const Chip& chip) {
   // Rows fall unevenly among experts, and on average each leaves half a tile empty.
   const int num_used = std::min(weight.num_experts, num_rows);
-  const int tile_rows = num_used == 1 ? ceil_div(num_rows, config.rows)
-                                      : std::max(num_used, num_rows / config.rows + num_used * 5 / 8);
+  const int tile_rows =
+      num_used == 1 ? ceil_div(num_rows, config.rows) : std::max(num_used, num_rows / config.rows + num_used * 5 / 8);
   const int num_tiles = tile_rows * ceil_div(weight.num_bands * 64, config.columns);
   const int num_rounds = ceil_div(num_tiles, chip.max_clusters[num_splits]);
   const int num_steps = ceil_div(weight.num_steps, num_splits);
@@ -44,7 +44,8 @@ double estimate_us(int32_t num_rows, const BlockedWeight& weight, GemmConfig con
   const StepCost cost = step_cost(format.kind);
 
   const double multiply_us = cost.multiplies * (0.544 * area + 0.188 * (config.rows + config.columns) / 384);
-  const int stage_bytes = std::min(num_rows, config.rows) * format.depth() * format.input_bytes() + config.columns / 64 * format.bytes();
+  const int stage_bytes =
+      std::min(num_rows, config.rows) * format.depth() * format.input_bytes() + config.columns / 64 * format.bytes();
   const double load_us = 0.161 * stage_bytes / 16384;
   const double stall_us = config.rows < 128 ? 0.047 * (1 + config.rows / 64.0) : 0;  // no product is kept queued
   const double compute_us = num_rounds * num_steps * (std::max({multiply_us, load_us, cost.widening_us}) + stall_us);
@@ -62,7 +63,8 @@ double estimate_us(int32_t num_rows, const BlockedWeight& weight, GemmConfig con
 GemmPlan plan_gemm(int32_t num_rows, const BlockedWeight& weight, const Chip& chip) {
   // Multicast shortens no single product. It saves power, which is what limits a long run of large ones.
   const bool may_multicast = num_rows > 1024 && weight.num_experts == 1;
-  const int max_splits = weight.num_experts > 1 ? 1 : std::clamp(weight.num_steps / 2, 1, tile::detail::max_gemm_splits);
+  const int max_splits =
+      weight.num_experts > 1 ? 1 : std::clamp(weight.num_steps / 2, 1, tile::detail::max_gemm_splits);
   GemmPlan best;
   double best_us = std::numeric_limits<double>::infinity();
   for (int instance = 0; instance < static_cast<int>(gemm_instances.size()); ++instance) {

@@ -42,7 +42,8 @@ void linear(Queue& queue, const Linear& op, const GemmPlan& plan, void* reordere
   const bool takes_codes = blocks.format.input_bytes() == 1;
   Matrix in = takes_codes ? op.quantized_in.codes : op.in;
   if (op.input_order != nullptr) {
-    const Matrix ordered{reordered, in.dtype, op.out.num_rows, op.weight.num_inputs, round_up(op.weight.num_inputs, 128)};
+    const Matrix ordered{reordered, in.dtype, op.out.num_rows, op.weight.num_inputs,
+                         round_up(op.weight.num_inputs, 128)};
     reorder_columns(queue, in, op.input_order, ordered);
     in = ordered;
   }

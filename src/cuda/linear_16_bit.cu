@@ -22,7 +22,8 @@ Chip describe_chip(int device_index) {
   chip.max_clusters[1] = attribute(cudaDevAttrMultiProcessorCount);
   // Every instance fills an SM, so any one of them speaks for all.
   using AnyGemm = HopperGemm<gemm_instances[0], PlainProduct<bf16>, Epilogue>;
-  for (int size = 2; size <= max_gemm_splits; ++size) check(AnyGemm::count_clusters(size, chip.max_clusters[size]), "starting");
+  for (int size = 2; size <= max_gemm_splits; ++size)
+    check(AnyGemm::count_clusters(size, chip.max_clusters[size]), "starting");
   return chip;
 }
 

@@ -14,11 +14,13 @@ using tile::detail::WeightKind;
 // A group that spans several blocks has its scale in each.
 constexpr BlockFormat block_format(const Quantization& how) {
   if (how.codes == Codes::none) return {};
-  if (how.codes == Codes::fp8) return how.group_size == 0 ? BlockFormat{WeightKind::fp8} : BlockFormat{WeightKind::fp8_groups, 1};
+  if (how.codes == Codes::fp8)
+    return how.group_size == 0 ? BlockFormat{WeightKind::fp8} : BlockFormat{WeightKind::fp8_groups, 1};
   if (how.input == InputCodes::int8) return {WeightKind::int8};
   if (how.input == InputCodes::fp8) return {WeightKind::w4a8, 1};
-  return {how.codes == Codes::int8 ? WeightKind::w8a16 : WeightKind::w4a16,
-          how.group_size % 128 == 0 ? 1 : how.group_size % 64 == 0 ? 2 : 4};
+  return {how.codes == Codes::int8 ? WeightKind::w8a16 : WeightKind::w4a16, how.group_size % 128 == 0  ? 1
+                                                                            : how.group_size % 64 == 0 ? 2
+                                                                                                       : 4};
 }
 
 constexpr BlockedWeight blocks_of(const Weight& weight) {
@@ -31,13 +33,17 @@ constexpr BlockedWeight blocks_of(const Weight& weight) {
 constexpr int32_t packed_row(const Weight& weight, int32_t row) {
   const int32_t expert = row / weight.num_outputs, half = weight.num_outputs / 2;
   row %= weight.num_outputs;
-  return expert * blocks_of(weight).num_bands * 64 + (weight.gated ? tile::detail::gated_column(row % half, row >= half) : row);
+  return expert * blocks_of(weight).num_bands * 64 +
+         (weight.gated ? tile::detail::gated_column(row % half, row >= half) : row);
 }
 
 // In elements, of an embedding table. Each aligned run of eight stays together.
 constexpr int64_t table_offset(const Weight& table, int32_t row, int32_t column) {
   const BlockedWeight blocks{.num_steps = ceil_div(table.num_inputs, 64)};
-  return (blocks.block_offset_bytes(row / 64, column / 64) + blocks.format.word_offset_bytes(row % 64, column % 64 / 2)) / 2 + column % 2;
+  return (blocks.block_offset_bytes(row / 64, column / 64) +
+          blocks.format.word_offset_bytes(row % 64, column % 64 / 2)) /
+             2 +
+         column % 2;
 }
 
 }  // namespace tessera::cuda

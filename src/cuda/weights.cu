@@ -2,6 +2,7 @@
 #include "base/random.h"
 #include "cuda/common.cuh"
 #include "tessera/tile/gemm/products.cuh"
+#include "tessera/tile/layout/tensor_ref.h"
 
 namespace tessera::cuda {
 namespace {
@@ -17,9 +18,12 @@ struct Source {
 
   __device__ float element(int32_t row, int32_t column) const {
     if (elements.data == nullptr) return random_weight(seed, row, column, deviation);
-    const int64_t at = Strided{elements.row_stride, elements.column_stride}({row, column});
-    if (elements.dtype == DType::fp32) return static_cast<const float*>(elements.data)[at];
-    return unpack(elements.dtype == DType::bf16, static_cast<const uint16_t*>(elements.data)[at]).x;
+    const auto as = [&]<class T>(T) {
+      const TensorRef<const T, Strided> rows{static_cast<const T*>(elements.data),
+                                             {elements.row_stride, elements.column_stride}};
+      return rows(row, column);
+    };
+    return elements.dtype == DType::fp32 ? as(float{}) : unpack(elements.dtype == DType::bf16, as(uint16_t{})).x;
   }
 };
 
@@ -32,7 +36,8 @@ __device__ GroupScale scale_of_group(const Weight& weight, const Source& source,
   }
   const int32_t size = how.group_size == 0 ? weight.num_inputs : how.group_size;
   float below = 0, above = 0;
-  for (int32_t column = group * size + threadIdx.x % 32; column < min((group + 1) * size, weight.num_inputs); column += 32) {
+  for (int32_t column = group * size + threadIdx.x % 32; column < min((group + 1) * size, weight.num_inputs);
+       column += 32) {
     const float value = source.element(row, column);
     below = fmaxf(below, -value), above = fmaxf(above, value);
   }
@@ -62,7 +67,9 @@ __global__ void __launch_bounds__(threads) pack_kernel(Weight weight, int32_t fi
   const BlockedWeight blocks = blocks_of(weight);
   const BlockFormat format = blocks.format;
   const int32_t row = blockIdx.x, to_row = packed_row(weight, first_row + row);
-  const auto group_of = [&](int32_t column) { return groups[how.group_size == 0 ? 0 : min(column, weight.num_inputs - 1) / how.group_size]; };
+  const auto group_of = [&](int32_t column) {
+    return groups[how.group_size == 0 ? 0 : min(column, weight.num_inputs - 1) / how.group_size];
+  };
   const auto word_at = [&](int64_t offset_bytes) -> uint32_t& {
     return *reinterpret_cast<uint32_t*>(static_cast<char*>(weight.data) + offset_bytes);
   };
@@ -87,7 +94,8 @@ __global__ void __launch_bounds__(threads) pack_kernel(Weight weight, int32_t fi
     if (column >= weight.num_inputs) return how.codes == Codes::int4 ? group_of(column).zero_point : 0;
     if (source.codes.codes != nullptr) return source.codes.codes[int64_t{row} * weight.num_inputs + column];
     const float value = source.element(row, column);
-    return how.codes == Codes::none ? pack(weight.dtype == DType::bf16, value, 0) : nearest_code(how.codes, group_of(column), value);
+    return how.codes == Codes::none ? pack(weight.dtype == DType::bf16, value, 0)
+                                    : nearest_code(how.codes, group_of(column), value);
   };
   for (int32_t index = threadIdx.x; index < blocks.num_steps * format.words_per_row(); index += threads) {
     const int32_t step = index / format.words_per_row(), word = index % format.words_per_row();
@@ -102,8 +110,8 @@ __global__ void __launch_bounds__(threads) pack_kernel(Weight weight, int32_t fi
 void pack_from(Queue& queue, const Weight& weight, int32_t first_row, int32_t num_rows, const Source& source) {
   const int shared_bytes = weight.quantization.num_groups(weight.num_inputs) * sizeof(GroupScale);
   queue.fence();
-  enqueue(queue, "packing weights", pack_kernel, {.grid = dim3(num_rows), .threads = threads, .shared_bytes = shared_bytes},
-          weight, first_row, source);
+  enqueue(queue, "packing weights", pack_kernel,
+          {.grid = dim3(num_rows), .threads = threads, .shared_bytes = shared_bytes}, weight, first_row, source);
   queue.fence();
 }
 

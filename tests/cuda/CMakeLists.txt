@@ -1,1 +1,1 @@
-tessera_test(cuda SOURCES index_test.cpp USES tessera_cuda)
+tessera_test(cuda SOURCES gemm_test.cpp index_test.cpp USES tessera_cuda)

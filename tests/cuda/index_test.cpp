@@ -6,46 +6,9 @@
 #include <vector>
 
 #include "cuda/attention_work.h"
-#include "cuda/gemm_plan.h"
-#include "cuda/packed_weight.h"
 
 namespace tessera::cuda {
 namespace {
-
-constexpr Chip h100{3.35e6, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
-
-TEST(PackedWeight, GivesEveryElementAPlaceOfItsOwn) {
-  for (const bool gated : {false, true}) {
-    const Weight weight{.num_outputs = 122, .num_inputs = 72, .gated = gated};
-    std::set<int64_t> offsets;
-    for (int row = 0; row < weight.num_outputs; ++row) {
-      for (int column = 0; column < weight.num_inputs; ++column) offsets.insert(packed_offset(weight, row, column));
-    }
-    EXPECT_EQ(offsets.size(), 122 * 72);
-    EXPECT_LT(*offsets.rbegin() * 2, packed_bytes(weight));
-  }
-}
-
-TEST(GemmPlan, IsAlwaysOneThatCanLaunch) {
-  const Chip small_clusters_only{1e6, {0, 16, 8}};
-  std::mt19937 random(1);
-  const auto size = [&](int bits) { return static_cast<int32_t>(1 + random() % (2 << random() % bits)); };
-  for (int trial = 0; trial < 5000; ++trial) {
-    const Chip& chip = trial % 2 == 0 ? h100 : small_clusters_only;
-    const GemmShape shape{size(14), size(17), 8 * size(11)};
-    const GemmPlan plan = plan_gemm(shape, chip);
-    ASSERT_LE(plan.num_splits, ceil_div(shape.depth, 64));
-    ASSERT_GT(chip.max_clusters.at(plan.num_splits * gemm_instances.at(plan.instance).multicast), 0);
-  }
-}
-
-TEST(GemmPlan, SpreadsADecodeOverTheChipAndGivesAPrefillTheLargestTile) {
-  const GemmPlan decode = plan_gemm({8, 4096, 14336}, h100), prefill = plan_gemm({8192, 4096, 14336}, h100);
-  const int num_blocks = 4096 / gemm_instances[decode.instance].columns * decode.num_splits;
-  EXPECT_TRUE(num_blocks >= 96 && num_blocks <= 132) << num_blocks;
-  EXPECT_EQ(gemm_instances[prefill.instance].rows, 256);
-  EXPECT_EQ(prefill.num_splits, 1);
-}
 
 // Counts, for each of the slice's queries, the keys that its items let it see.
 std::vector<int> keys_seen(const AttentionCutter& cutter, const Slice& slice) {

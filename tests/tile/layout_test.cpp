@@ -30,11 +30,11 @@ TEST(Layout, ReferencesReadTheElementThatTheLayoutNames) {
 
 TEST(Layout, OffsetsDoNotWrapAt32Bits) {
   EXPECT_EQ((RowMajor{34816}({65535, 34815})), int64_t{65536} * 34816 - 1);
-  EXPECT_EQ((PackedWeightLayout{16384}({262143, 16383})), (int64_t{1} << 32) - 1);
+  EXPECT_EQ((BlockLinear<64, 64>{16384}({262143, 16383})), (int64_t{1} << 32) - 1);
 }
 
 TEST(Layout, BlockLinearFitsRaggedMatricesAndKeepsBlocksContiguous) {
-  const PackedWeightLayout layout{136};
+  const BlockLinear<64, 64> layout{136};
   EXPECT_EQ(layout.capacity(70), 128 * 192);
   EXPECT_TRUE(is_injective(layout, 70, 136, layout.capacity(70)));
   EXPECT_EQ(layout({1, 0}), 64);

@@ -71,7 +71,9 @@ __device__ inline uint32_t pack(bool is_bf16, float first, float second) {
   return is_bf16 ? pack<bf16>(first, second) : pack<fp16>(first, second);
 }
 
-__device__ inline float2 unpack(bool is_bf16, uint32_t pair) { return is_bf16 ? unpack<bf16>(pair) : unpack<fp16>(pair); }
+__device__ inline float2 unpack(bool is_bf16, uint32_t pair) {
+  return is_bf16 ? unpack<bf16>(pair) : unpack<fp16>(pair);
+}
 
 // Keeps the compiler from computing things from this value early, and then holding them in registers through a loop.
 __device__ inline int64_t unforeseen(int64_t value) {

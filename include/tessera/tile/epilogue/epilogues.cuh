@@ -12,8 +12,8 @@ template <int count>
 struct ColumnPair {
   int32_t first_row;
   int32_t end_row;  // rows from here on hold anything, and are not stored
-  int32_t column;  // of `low` in the packed weight; `high` is eight further
-  bool gated;      // `low` holds gates, and `high` their values
+  int32_t column;   // of `low` in the packed weight; `high` is eight further
+  bool gated;       // `low` holds gates, and `high` their values
   float low[count];
   float high[count];
 
@@ -53,7 +53,8 @@ struct AddMatrix {
     const uint16_t* row = matrix + pair.first_row * step;
 #pragma unroll
     for (int i = 0; i < count; ++i) {
-      const float2 both = unpack(is_bf16, pair.row(i) < pair.end_row ? row[low_index] | uint32_t{row[high_index]} << 16 : 0);
+      const float2 both =
+          unpack(is_bf16, pair.row(i) < pair.end_row ? row[low_index] | uint32_t{row[high_index]} << 16 : 0);
       pair.low[i] += both.x, pair.high[i] += both.y;
       row += (i % 2 == 0 ? 1 : 7) * step;
     }

@@ -163,7 +163,8 @@ class StagedStore {
     const bool is_bf16 = out.type == OutputType::bf16;
 #pragma unroll 2
     for (int row = thread >> shift; row < min(chunk_rows, end_row - origin.row); row += warpgroup_threads >> shift) {
-      const uint4 bits = *reinterpret_cast<uint4*>(out.gated ? buffer.gated.at(row, column) : buffer.plain.at(row, column));
+      const uint4 bits =
+          *reinterpret_cast<uint4*>(out.gated ? buffer.gated.at(row, column) : buffer.plain.at(row, column));
       const float2 a = unpack(is_bf16, bits.x), b = unpack(is_bf16, bits.y);
       const float2 c = unpack(is_bf16, bits.z), d = unpack(is_bf16, bits.w);
       *reinterpret_cast<uint2*>(out.codes.data + (origin.row + row) * out.codes.stride + origin.column + column) = {

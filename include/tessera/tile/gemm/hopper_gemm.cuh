@@ -56,7 +56,8 @@ class HopperGemm {
 
   // A block takes its SM's whole memory. Two blocks of one kernel on an SM would each get half the bandwidth and end
   // late, and the deep ring holds what is fetched while the kernel before ends.
-  static constexpr int num_stages = (max_shared_bytes - 3072 - (staged ? num_consumers * sizeof(Store) : 0)) / sizeof(Stage);
+  static constexpr int num_stages =
+      (max_shared_bytes - 3072 - (staged ? num_consumers * sizeof(Store) : 0)) / sizeof(Stage);
 
   struct Shared {
     union {
@@ -126,7 +127,9 @@ class HopperGemm {
     return config.multicast == 1 && p.problem.expert_offsets != nullptr;
   }
   __device__ static int side() { return blockIdx.x % config.multicast; }
-  __device__ static Range steps(const Parameters& p) { return even_part(p.problem.blocks.num_steps, blockIdx.y, gridDim.y); }
+  __device__ static Range steps(const Parameters& p) {
+    return even_part(p.problem.blocks.num_steps, blockIdx.y, gridDim.y);
+  }
 
   // By one warp. Each lane counts the tiles of some consecutive experts.
   __device__ static void list_expert_tiles(const Parameters& p, ExpertTiles& list) {
@@ -261,7 +264,9 @@ class HopperGemm {
   __device__ static TileScales<config.rows> scales_of(const Parameters& p, const GemmTile& tile, int consumer) {
     const GemmProblem& problem = p.problem;
     const char* row_scales = static_cast<const char*>(problem.weight) + problem.blocks.row_scales_offset_bytes();
-    return {Block::format.has_row_scales() ? reinterpret_cast<const float*>(row_scales) + band_of(p, tile, consumer) * mma_rows : nullptr,
+    return {Block::format.has_row_scales()
+                ? reinterpret_cast<const float*>(row_scales) + band_of(p, tile, consumer) * mma_rows
+                : nullptr,
             problem.in_scales + tile.origin.row, problem.in_scales != nullptr ? tile.end_row - tile.origin.row : 0,
             problem.in_scale};
   }
@@ -352,11 +357,12 @@ cudaError_t HopperGemm<config, Product, Epilogue>::run(const GemmProblem& proble
   const GemmOutput& out = problem.out;
   const BlockedWeight& blocks = problem.blocks;
   const bool has_experts = problem.expert_offsets != nullptr;
-  Parameters p{.problem = problem,
-               .order = {ceil_div(out.num_rows, config.rows), ceil_div(blocks.num_bands, num_consumers * config.multicast)},
-               .epilogue = epilogue};
-  if (blocks.format.kind != Product::kind || blocks.num_experts > max_gemm_experts || how.num_splits > blocks.num_steps ||
-      how.num_splits * config.multicast > (has_experts ? 1 : max_gemm_splits)) {
+  Parameters p{
+      .problem = problem,
+      .order = {ceil_div(out.num_rows, config.rows), ceil_div(blocks.num_bands, num_consumers * config.multicast)},
+      .epilogue = epilogue};
+  if (blocks.format.kind != Product::kind || blocks.num_experts > max_gemm_experts ||
+      how.num_splits > blocks.num_steps || how.num_splits * config.multicast > (has_experts ? 1 : max_gemm_splits)) {
     return cudaErrorInvalidValue;
   }
 

@@ -74,7 +74,9 @@ struct WideningProduct {
 
   // A block's 4 bytes for a group: its scale, and what to subtract from a code that has been made a number.
   __device__ static uint32_t pack_scale(float scale, int zero_point) {
-    const int offset = std::same_as<T, fp16> ? (kind == WeightKind::w4a16 ? 1024 : 1152) : kind == WeightKind::w4a16 ? 128 : 0;
+    const int offset = std::same_as<T, fp16>       ? (kind == WeightKind::w4a16 ? 1024 : 1152)
+                       : kind == WeightKind::w4a16 ? 128
+                                                   : 0;
     return pack<T>(scale, static_cast<float>(offset + zero_point));
   }
 

@@ -54,7 +54,8 @@ struct ExpertTiles {
   int32_t first_tile_rows[max_gemm_experts + 1];  // in tiles
 
   // `num_columns` is in tiles, and so is the column of the result.
-  TESSERA_HOST_DEVICE constexpr GemmTile find(int32_t index, int32_t num_experts, int32_t num_columns, int32_t tile_rows) const {
+  TESSERA_HOST_DEVICE constexpr GemmTile find(int32_t index, int32_t num_experts, int32_t num_columns,
+                                              int32_t tile_rows) const {
     int32_t expert = 0;
     for (int32_t end = num_experts; end - expert > 1;) {
       const int32_t middle = (expert + end) / 2;

@@ -28,7 +28,9 @@ struct BlockFormat {
   TESSERA_HOST_DEVICE constexpr int32_t input_bytes() const {
     return kind == WeightKind::plain || kind == WeightKind::w8a16 || kind == WeightKind::w4a16 ? 2 : 1;
   }
-  TESSERA_HOST_DEVICE constexpr bool has_row_scales() const { return kind == WeightKind::fp8 || kind == WeightKind::int8; }
+  TESSERA_HOST_DEVICE constexpr bool has_row_scales() const {
+    return kind == WeightKind::fp8 || kind == WeightKind::int8;
+  }
   TESSERA_HOST_DEVICE constexpr bool has_group_scales() const { return kind >= WeightKind::fp8_groups; }
 
   // Whether the codes pass through registers, to be widened.
