@@ -1,36 +1,12 @@
-// The GEMM's compiled instances, and the choice among them for a shape.
+// The choice among the GEMM's instances for a shape.
 #pragma once
 
 #include <array>
 #include <cstdint>
 
-#include "cuda/packed_weight.h"
+#include "cuda/gemm_instances.h"
 
 namespace tessera::cuda {
-
-inline constexpr auto gemm_instances = std::to_array<tile::detail::GemmConfig>({
-    {.rows = 16, .columns = 64},
-    {.rows = 16, .columns = 128},
-    {.rows = 32, .columns = 64},
-    {.rows = 32, .columns = 128},
-    {.rows = 64, .columns = 64},
-    {.rows = 64, .columns = 128},
-    {.rows = 128, .columns = 64},
-    {.rows = 128, .columns = 128},
-    {.rows = 192, .columns = 128},
-    {.rows = 256, .columns = 128},
-    {.rows = 256, .columns = 128, .multicast = 2},
-    {.rows = 16, .columns = 192},
-    {.rows = 16, .columns = 256},
-});
-
-// A kind that widens or rescales its weights needs two warpgroups, so that one can work while the other multiplies,
-// and the registers or shared memory that the tallest tiles would take.
-constexpr bool is_compiled(WeightKind kind, tile::detail::GemmConfig config) {
-  if (config.columns > 128 && BlockFormat{kind}.code_bits() != 4) return false;
-  if (!BlockFormat{kind}.has_group_scales()) return true;
-  return config.columns >= 128 && config.rows <= (kind == WeightKind::w8a16 || kind == WeightKind::w4a8 ? 128 : 192);
-}
 
 struct GemmPlan {
   int instance = 0;

@@ -1,5 +1,7 @@
 // Turns a Linear into a call of the GEMM, and whatever passes must come before and after it.
+#include "cuda/kernels.h"
 #include "cuda/linear.cuh"
+#include "cuda/packed_weight.h"
 #include "cuda/quantize.h"
 
 namespace tessera::cuda {
@@ -37,6 +39,21 @@ Epilogue epilogue_of(const Linear& op) {
 
 }  // namespace
 
+Chip describe_chip(int device_index) {
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, which, device_index), "starting");
+    return value;
+  };
+  Chip chip;
+  const double transfers_per_us = 2e-3 * attribute(cudaDevAttrMemoryClockRate);
+  chip.bytes_per_us = transfers_per_us * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
+  chip.max_clusters[1] = attribute(cudaDevAttrMultiProcessorCount);
+  for (int size = 2; size <= max_gemm_splits; ++size)
+    check(count_gemm_clusters(size, chip.max_clusters[size]), "starting");
+  return chip;
+}
+
 void linear(Queue& queue, const Linear& op, const GemmPlan& plan, void* reordered) {
   const BlockedWeight blocks = blocks_of(op.weight);
   const bool takes_codes = blocks.format.input_bytes() == 1;
@@ -63,9 +80,10 @@ void linear(Queue& queue, const Linear& op, const GemmPlan& plan, void* reordere
                               .num_sms = queue.num_sms(),
                               .stream = queue.stream(),
                               .overlap = queue.next_overlaps()}};
+  const bool is_bf16 = op.weight.dtype == DType::bf16;
   check(takes_codes                               ? run_8_bit_gemm(call)
-        : blocks.format.kind == WeightKind::plain ? run_16_bit_gemm(call, op.weight.dtype)
-                                                  : run_widening_gemm(call, op.weight.dtype),
+        : blocks.format.kind == WeightKind::plain ? run_16_bit_gemm(call, is_bf16)
+                                                  : run_widening_gemm(call, is_bf16),
         "multiplying matrices");
   if (op.quantized.fixed_scale == 0) quantize_rows(queue, op.out, op.quantized);
 }

@@ -1,12 +1,16 @@
-// Runs a product on one of the GEMM's instances. The linear_*.cu sources share out the kinds, to compile side by side.
+// Runs a product on one of the GEMM's instances. The linear_*.cu sources share out the kinds, to compile side by side,
+// and include nothing of the engine, so that a change to it does not compile them again.
 #pragma once
 
 #include <utility>
 
-#include "cuda/common.cuh"
+#include "cuda/gemm_instances.h"
 #include "tessera/tile/gemm/hopper_gemm.cuh"
 
 namespace tessera::cuda {
+
+using namespace tile;
+using namespace tile::detail;
 
 using Epilogue = Chain<AddBias, AddMatrix, ActivateOneOf<Silu, GeluTanh, GeluErf, SoftCap>>;
 
@@ -32,8 +36,11 @@ cudaError_t run_gemm(const GemmCall& call) {
   return status;
 }
 
-cudaError_t run_16_bit_gemm(const GemmCall& call, DType dtype);
+cudaError_t run_16_bit_gemm(const GemmCall& call, bool is_bf16);
 cudaError_t run_8_bit_gemm(const GemmCall& call);
-cudaError_t run_widening_gemm(const GemmCall& call, DType dtype);
+cudaError_t run_widening_gemm(const GemmCall& call, bool is_bf16);
+
+// Every instance fills an SM, so this holds for all.
+cudaError_t count_gemm_clusters(int size, int& count);
 
 }  // namespace tessera::cuda

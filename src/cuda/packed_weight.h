@@ -1,15 +1,10 @@
 // Where each element of a Weight lies in GPU memory.
 #pragma once
 
+#include "cuda/gemm_instances.h"
 #include "ops/operations.h"
-#include "tessera/tile/gemm/schedule.h"
-#include "tessera/tile/gemm/weight_blocks.h"
 
 namespace tessera::cuda {
-
-using tile::detail::BlockedWeight;
-using tile::detail::BlockFormat;
-using tile::detail::WeightKind;
 
 // A group that spans several blocks has its scale in each.
 constexpr BlockFormat block_format(const Quantization& how) {

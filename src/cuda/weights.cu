@@ -1,6 +1,7 @@
 // Writes weights in their packed form, rounding them if they are to be quantized, and reads embeddings from it.
 #include "base/random.h"
 #include "cuda/common.cuh"
+#include "cuda/packed_weight.h"
 #include "tessera/tile/gemm/products.cuh"
 #include "tessera/tile/layout/tensor_ref.h"
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cuda/gemm_plan.h"
+#include "cuda/packed_weight.h"
 
 namespace tessera::cuda {
 namespace {
