@@ -8,6 +8,7 @@
 
 #include "base/format.h"
 #include "base/workspace.h"
+#include "cpu/experts.h"
 #include "cpu/kernels.h"
 #include "cpu/machine.h"
 #include "cpu/sampling.h"
@@ -23,6 +24,8 @@ const Kernels& kernels_of([[maybe_unused]] CpuPath path) {
 #endif
   return portable_kernels;
 }
+
+bool is_quantized(const Weight& weight) { return weight.quantization.codes != Codes::none; }
 
 // Each call has finished when it returns, so markers and graphs have nothing to do.
 class CpuBackend final : public SamplingBackend {
@@ -67,13 +70,27 @@ class CpuBackend final : public SamplingBackend {
 
   Buffer allocate_staging(int64_t bytes) override { return allocate(bytes); }
 
-  int64_t weight_bytes(const Weight& weight) const override { return panels(weight).bytes(); }
+  int64_t weight_bytes(const Weight& weight) const override {
+    if (!is_quantized(weight)) return panels(weight).bytes();
+    check_supported(weight.quantization);
+    if (weight.num_inputs > max_input_blocks * block_inputs) {
+      fail("a quantized weight has {} inputs, but the CPU back end runs at most {}", weight.num_inputs,
+           max_input_blocks * block_inputs);
+    }
+    return code_panels(weight).bytes();
+  }
 
   void pack_rows(const Weight& weight, int32_t first_row, const HostRows& rows) override {
+    if (is_quantized(weight)) return code_panels(weight).pack_rows(pool_, first_row, rows, kernels_.round_row);
     panels(weight).pack_rows(pool_, first_row, rows);
   }
 
+  void pack_codes(const Weight& weight, int32_t first_row, const HostCodes& rows) override {
+    code_panels(weight).pack_codes(pool_, first_row, rows);
+  }
+
   void randomize(const Weight& weight, uint64_t seed, float deviation) override {
+    if (is_quantized(weight)) return code_panels(weight).randomize(pool_, seed, deviation, kernels_.round_row);
     panels(weight).randomize(pool_, seed, deviation);
   }
 
@@ -89,6 +106,7 @@ class CpuBackend final : public SamplingBackend {
   void run_graph(const GraphKey& /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
 
   void prepare(const Batch& batch) override {
+    std::fill_n(batch.slots, batch.num_page_groups * batch.num_tokens, -1);
     int32_t token = 0;
     for (int32_t index = 0; index < batch.num_slices; ++index) {
       Slice& slice = batch.slices[index];
@@ -97,19 +115,25 @@ class CpuBackend final : public SamplingBackend {
         slice.position = batch.rows[slice.row].position;
       }
       for (int32_t position = slice.position; position < slice.position + slice.num_tokens; ++position, ++token) {
-        const int32_t page = batch.pages[slice.first_page + position / batch.page_size];
         batch.positions[token] = position;
-        batch.slots[token] = page * batch.page_size + position % batch.page_size;
+        if (batch.token_slices != nullptr) batch.token_slices[token] = index;
+        for (int32_t group = 0; group < batch.num_page_groups; ++group) {
+          const int32_t page = batch.pages[batch.page_index(slice.first_page, position / batch.page_size, group)];
+          batch.slots[group * batch.num_tokens + token] = page * batch.page_size + position % batch.page_size;
+        }
       }
     }
     for (; token < batch.num_tokens; ++token) {
       batch.tokens[token] = 0;
       batch.positions[token] = 0;
-      batch.slots[token] = -1;
+      if (batch.token_slices != nullptr) batch.token_slices[token] = -1;
     }
     for (int32_t i = 0; i < batch.num_samples; ++i) {
-      const int32_t index = batch.samples[i].slice;
-      batch.sampled_from[i] = index < 0 ? 0 : batch.slices[index].first_token + batch.slices[index].num_tokens - 1;
+      const SampleRow& sample = batch.samples[i];
+      batch.sampled_from[i] = 0;
+      if (sample.slice < 0) continue;
+      const Slice& slice = batch.slices[sample.slice];
+      batch.sampled_from[i] = slice.first_token + slice.num_tokens - 1 - sample.back;
     }
   }
 
@@ -117,24 +141,55 @@ class CpuBackend final : public SamplingBackend {
     const int width = op.table.num_inputs;
     for_each_row(pool_, op.batch.num_tokens, 8 * width, [&](int64_t token) {
       float* out = row_of(op.residual, token);
-      std::fill_n(out, width, -0.f);  // adding to -0 changes no value, not even a zero's sign
-      panels(op.table).add_row(op.batch.tokens[token], out);
-      if (op.position_table.data != nullptr) panels(op.position_table).add_row(op.batch.positions[token], out);
+      const int32_t id = op.batch.tokens[token];
+      if (id >= op.table.num_outputs) {
+        std::copy_n(row_of(op.virtual_tokens, id - op.table.num_outputs), width, out);
+      } else {
+        std::fill_n(out, width, -0.f);  // adding to -0 changes no value, not even a zero's sign
+        panels(op.table).add_row(id, op.scale, out);
+      }
+      if (op.position_table.data != nullptr) panels(op.position_table).add_row(op.batch.positions[token], 1, out);
     });
   }
 
   void rope_angles(const RopeAngles& op) override {
     const int half = op.out.num_columns / 2;
+    const bool needs_slice = op.long_frequencies != nullptr || op.two_positions;
     for_each_row(pool_, op.batch.num_tokens, 40 * half, [&](int64_t token) {
+      const int32_t index = needs_slice ? op.batch.token_slices[token] : -1;
+      const Slice slice = index < 0 ? Slice{} : op.batch.slices[index];
+      const bool is_long = slice.long_context != 0 && op.long_frequencies != nullptr;
+      const float* frequencies = is_long ? op.long_frequencies : op.frequencies;
+      const int32_t position = op.batch.positions[token];
+      int32_t positions[] = {position, position};
+      if (op.two_positions && slice.prefix_keys > 0) {
+        positions[0] = std::min(position, slice.prefix_keys - 1);
+        positions[1] = position - positions[0];
+      }
       float* out = row_of(op.out, token);
       for (int i = 0; i < half; ++i) {
-        const float angle = static_cast<float>(op.batch.positions[token]) * op.frequencies[i];
-        out[i] = std::cos(angle);
-        out[half + i] = std::sin(angle);
+        const float angle = static_cast<float>(positions[i < half / 2 ? 0 : 1]) * frequencies[i];
+        out[i] = op.magnitude * std::cos(angle);
+        out[half + i] = op.magnitude * std::sin(angle);
       }
     });
   }
 
+  void route(const Route& op) override {
+    cpu::route(pool_, op);
+    kernels_.quantize(context_, op.out.first_rows(op.routing.offsets[op.routing.num_experts]), op.quantized);
+  }
+
+  void copy_pages(const CopyPages& op) override {
+    for_each_row(pool_, op.num_caches * op.num_copies, op.page_bytes / 8, [&](int64_t index) {
+      std::byte* cache = static_cast<std::byte*>(op.first_cache) + index / op.num_copies * op.cache_stride_bytes;
+      const int32_t* pair = op.pairs + index % op.num_copies * 2;
+      std::memcpy(cache + pair[1] * op.page_bytes, cache + pair[0] * op.page_bytes, op.page_bytes);
+    });
+  }
+
+  void combine(const Combine& op) override { cpu::combine(pool_, op); }
+  void adapt(const Adapt& op) override { kernels_.adapt(context_, op); }
   void add_norm(const AddNorm& op) override { kernels_.add_norm(context_, op); }
   void linear(const Linear& op) override { kernels_.linear(context_, op); }
   void rope_store(const RopeStore& op) override { kernels_.rope_store(context_, op); }
@@ -145,10 +200,12 @@ class CpuBackend final : public SamplingBackend {
   const Kernels& kernels() const override { return kernels_; }
 
   Panels panels(const Weight& weight) const { return {weight, kernels_.lanes}; }
+  CodePanels code_panels(const Weight& weight) const { return {weight, kernels_.lanes}; }
 
   Context carve(const Workload& workload, Workspace& workspace) const {
     return {.scratch = workspace.take<ThreadScratch>(pool_.num_threads()),
-            .first_tiles = workspace.take<int32_t>(workload.limits.max_slices + 1)};
+            .first_tiles = workspace.take<int32_t>(workload.limits.max_slices + 1),
+            .input_blocks = workspace.take<InputBlock>(max_input_blocks)};
   }
 
   ThreadPool pool_;
@@ -178,7 +235,8 @@ CpuPath best_cpu_path() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c")) {
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                        __builtin_cpu_supports("avx512vnni");
     return avx512 ? CpuPath::avx512 : CpuPath::avx2;
   }
 #endif

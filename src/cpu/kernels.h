@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "base/random.h"
+#include "cpu/code_panels.h"
 #include "cpu/thread_pool.h"
 #include "cpu/weights.h"
 #include "ops/operations.h"
@@ -35,6 +36,15 @@ struct Bf16 {
   uint16_t bits;
 };
 
+// In a weight's panel, where the two vectors alternate.
+struct PairedBf16 {
+  uint16_t bits;
+};
+
+struct Fp8 {
+  uint8_t bits;
+};
+
 struct Fp16 {
   uint16_t bits;
 };
@@ -53,14 +63,25 @@ inline constexpr int block_keys = 64;
 struct alignas(128) ThreadScratch {
   float left[block_rows * left_stride];
   float sums[block_rows * (block_columns + 16)];
-  float keys[max_head_size * block_keys];
-  float values[block_keys * max_head_size];
+  float right[max_head_size * block_keys];  // widened keys or values, or a dequantized panel
 };
+
+// Consecutive inputs of a row as an integer product takes them: input = signed code * scale.
+struct InputBlock {
+  uint8_t codes[block_inputs];
+  float scale;
+  float negated_sum;  // of the codes, for the weight's zero point to multiply
+};
+
+inline constexpr int depth_blocks = block_depth / block_inputs;
+// Rows are rounded as many at a time as fit in this, which is therefore a bound on one row.
+inline constexpr int max_input_blocks = 2048 * depth_blocks;
 
 struct Context {
   ThreadPool* pool = nullptr;
-  ThreadScratch* scratch = nullptr;  // [thread]
-  int32_t* first_tiles = nullptr;    // [max_slices + 1], for attention
+  ThreadScratch* scratch = nullptr;    // [thread]
+  int32_t* first_tiles = nullptr;      // [max_slices + 1], for attention
+  InputBlock* input_blocks = nullptr;  // [num_inputs / block_depth][rows][depth_blocks]
 };
 
 struct Kernels {
@@ -70,6 +91,9 @@ struct Kernels {
   void (*rope_store)(const Context&, const RopeStore&) = nullptr;
   void (*attention)(const Context&, const Attention&) = nullptr;
   void (*sample)(const Context&, const Sample&) = nullptr;
+  void (*adapt)(const Context&, const Adapt&) = nullptr;
+  void (*quantize)(const Context&, const Matrix& plain, const QuantizedRows& to) = nullptr;
+  RoundRow round_row = nullptr;
 };
 
 extern const Kernels portable_kernels;

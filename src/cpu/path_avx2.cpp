@@ -22,6 +22,29 @@ Floats load(const Bf16* from) { return Floats(Ints(_mm256_cvtepu16_epi32(load_ha
 Floats load(const Fp16* from) { return _mm256_cvtph_ps(load_halves(from)); }
 uint32_t lane_bits(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
 
+Ints load_bytes(const void* from) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
+
+void store_bytes(void* to, Ints values) {
+  const __m256i fours = _mm256_shuffle_epi8(__m256i(values), _mm256_set1_epi32(0x0c080400));
+  _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1)));
+}
+
+// Four-bit codes are summed in 16 bits. Two products of bytes would saturate there, so those are widened first.
+template <int Bits>
+Ints add_products(Ints sums, Ints codes, int32_t inputs) {
+  const __m256i factors = _mm256_set1_epi32(inputs);
+  if (Bits == 4) return Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(codes), factors)));
+  const __m256i even =
+      _mm256_madd_epi16(__m256i(codes & 0x00ff00ff), _mm256_srai_epi16(_mm256_slli_epi16(factors, 8), 8));
+  const __m256i odd = _mm256_madd_epi16(_mm256_srli_epi16(__m256i(codes), 8), _mm256_srai_epi16(factors, 8));
+  return sums + (Ints(even) + Ints(odd));
+}
+
+template <int Bits>
+Ints totals(Ints sums) {
+  return Bits == 4 ? Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))) : sums;
+}
+
 }  // namespace
 }  // namespace tessera::cpu
 

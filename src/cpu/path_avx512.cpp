@@ -1,10 +1,10 @@
-// The vector layer for AVX-512.
+// The vector layer for AVX-512 with VNNI.
 #ifdef __x86_64__
 #include <immintrin.h>
 
 #include "cpu/kernels.h"
 
-TESSERA_BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vl,avx2,fma,f16c")
+TESSERA_BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vl,avx512vnni,avx2,fma,f16c")
 
 namespace tessera::cpu {
 namespace {
@@ -24,6 +24,26 @@ Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b,
 Floats load(const Bf16* from) { return Floats(Ints(_mm512_maskz_cvtepu16_epi32(all_lanes, load_halves(from))) << 16); }
 Floats load(const Fp16* from) { return _mm512_maskz_cvtph_ps(all_lanes, load_halves(from)); }
 uint32_t lane_bits(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+
+Ints load_bytes(const void* from) {
+  return Ints(_mm512_maskz_cvtepi8_epi32(all_lanes, _mm_loadu_si128(static_cast<const __m128i*>(from))));
+}
+
+void store_bytes(void* to, Ints values) {
+  _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(all_lanes, __m512i(values)));
+}
+
+// GCC 12 copies the sum before and after the intrinsic.
+template <int Bits>
+Ints add_products(Ints sums, Ints codes, int32_t inputs) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(_mm512_set1_epi32(inputs)));
+  return sums;
+}
+
+template <int Bits>
+Ints totals(Ints sums) {
+  return sums;
+}
 
 }  // namespace
 }  // namespace tessera::cpu

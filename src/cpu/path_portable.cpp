@@ -30,6 +30,36 @@ Floats load(const Fp16* from) {
 
 uint32_t lane_bits(Ints mask) { return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8); }
 
+using Bytes = int8_t __attribute__((vector_size(lanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * lanes)));
+
+Ints load_bytes(const void* from) {
+  Bytes bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+  return __builtin_convertvector(bytes, Ints);
+}
+
+void store_bytes(void* to, Ints values) {
+  const Bytes bytes = __builtin_convertvector(values, Bytes);
+  std::memcpy(to, &bytes, sizeof bytes);
+}
+
+Ints add_halves(Ints pairs) { return (pairs << 16 >> 16) + (pairs >> 16); }
+
+// One product of bytes fits in 16 bits, and so does a lane's half of a block's products with four-bit codes.
+template <int Bits>
+Ints add_products(Ints sums, Ints codes, int32_t inputs) {
+  const auto factors = Shorts(Ints{} + inputs);
+  const Shorts even = (Shorts(codes) & 0xff) * (factors << 8 >> 8);
+  const Shorts odd = (Shorts(codes) >> 8 & 0xff) * (factors >> 8);
+  return Bits == 4 ? Ints(Shorts(sums) + even + odd) : sums + add_halves(Ints(even)) + add_halves(Ints(odd));
+}
+
+template <int Bits>
+Ints totals(Ints sums) {
+  return Bits == 4 ? add_halves(sums) : sums;
+}
+
 }  // namespace
 }  // namespace tessera::cpu
 

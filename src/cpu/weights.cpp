@@ -29,20 +29,38 @@ void for_each_piece(ThreadPool& pool, int32_t num_rows, int32_t num_columns, con
   });
 }
 
-}  // namespace
-
 void copy_strided(const void* from, int64_t from_stride, void* to, int64_t to_stride, DType dtype, int count) {
   const auto copy = dtype == DType::fp32 ? copy_elements<4> : copy_elements<2>;
   copy(static_cast<const std::byte*>(from), from_stride, static_cast<std::byte*>(to), to_stride, count);
 }
 
+}  // namespace
+
+void read_strided(const void* from, int64_t stride, DType dtype, int count, float* to) {
+  if (stride == 1) return convert(from, dtype, to, DType::fp32, count);
+  for (int done = 0; done < count; done += piece) {
+    const int size = std::min(piece, count - done);
+    std::byte gathered[piece * sizeof(float)];
+    copy_strided(static_cast<const std::byte*>(from) + done * stride * size_of(dtype), stride, gathered, 1, dtype,
+                 size);
+    convert(gathered, dtype, to + done, DType::fp32, size);
+  }
+}
+
+Panels::Place Panels::place(int32_t row) const {
+  const int64_t expert = row / weight_.num_outputs;
+  const int output = row % weight_.num_outputs;
+  const int result = output % num_results();
+  return {.panel = expert * count() + result / results_per_panel(),
+          .vector = weight_.gated ? output / num_results() : output / lanes_ % 2,
+          .lane = result % lanes_};
+}
+
 std::byte* Panels::element(int32_t row, int32_t column) const {
-  const int result = row % num_results();
-  const int vector = weight_.gated ? row / num_results() : row / lanes_ % 2;
-  const int lane = result % lanes_;
+  const auto [panel, vector, lane] = place(row);
   // In bf16 the two vectors are interleaved: one load, a shift and a mask then widen both.
   const int slot = weight_.dtype == DType::bf16 ? 2 * lane + vector : vector * lanes_ + lane;
-  const int64_t index = result / results_per_panel() * panel_elements() + int64_t{2} * lanes_ * column + slot;
+  const int64_t index = panel * panel_elements() + int64_t{2} * lanes_ * column + slot;
   return static_cast<std::byte*>(weight_.data) + index * size_of(weight_.dtype);
 }
 
@@ -66,21 +84,20 @@ void Panels::pack_rows(ThreadPool& pool, int32_t first_row, const HostRows& rows
 }
 
 void Panels::randomize(ThreadPool& pool, uint64_t seed, float deviation) const {
-  for_each_piece(pool, weight_.num_outputs, weight_.num_inputs, [&](int32_t row, int32_t column, int count) {
-    float values[piece];
-    for (int i = 0; i < count; ++i) values[i] = random_weight(seed, row, column + i, deviation);
-    write(row, column, values, DType::fp32, count);
-  });
+  for_each_piece(pool, weight_.num_experts * weight_.num_outputs, weight_.num_inputs,
+                 [&](int32_t row, int32_t column, int count) {
+                   float values[piece];
+                   for (int i = 0; i < count; ++i) values[i] = random_weight(seed, row, column + i, deviation);
+                   write(row, column, values, DType::fp32, count);
+                 });
 }
 
-void Panels::add_row(int32_t row, float* out) const {
+void Panels::add_row(int32_t row, float scale, float* out) const {
   for (int32_t column = 0; column < weight_.num_inputs; column += piece) {
     const int count = std::min(piece, weight_.num_inputs - column);
-    std::byte gathered[piece * sizeof(float)];
     float values[piece];
-    copy_strided(element(row, column), 2 * lanes_, gathered, 1, weight_.dtype, count);
-    convert(gathered, weight_.dtype, values, DType::fp32, count);
-    for (int i = 0; i < count; ++i) out[column + i] += values[i];
+    read_strided(element(row, column), 2 * lanes_, weight_.dtype, count, values);
+    for (int i = 0; i < count; ++i) out[column + i] += scale * values[i];
   }
 }
 

@@ -3,9 +3,14 @@
 //   Floats, Ints         the vectors, with the compiler's operators
 //   splat, multiply_add  as named
 //   load                 from Bf16 and from Fp16
+//   load_bytes           widens signed bytes; store_bytes keeps the low byte of each lane
+//   add_products<Bits>   adds each lane's four unsigned codes of that many bits times four signed bytes. In four bits,
+//                        the sums take 32 products at most
+//   totals<Bits>         those sums as 32-bit integers
 //   lane_bits            a comparison's result, one bit a lane
 #pragma once
 
+#include "cpu/kernels/adapt.h"
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/linear.h"
 #include "cpu/kernels/norm.h"
@@ -15,7 +20,7 @@
 namespace tessera::cpu {
 namespace {
 
-constexpr Kernels all_kernels{lanes, add_norm, linear, rope_store, attention, sample};
+constexpr Kernels all_kernels{lanes, add_norm, linear, rope_store, attention, sample, adapt, quantize, round_row};
 
 }  // namespace
 }  // namespace tessera::cpu

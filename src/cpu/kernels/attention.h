@@ -4,6 +4,7 @@
 
 #include "cpu/kernels/pages.h"
 #include "cpu/kernels/product.h"
+#include "cpu/kernels/quantize.h"
 
 namespace tessera::cpu {
 namespace {
@@ -23,17 +24,20 @@ class AttentionTile {
 
   void run() {
     for (int row = 0; row < num_queries_; ++row) {
-      widen(head_in(op_.qkv, row), scratch_.left + row * left_stride, size_);
+      widen(head_in(op_.qkv, row), query(row), size_);
       std::fill_n(sums(row), padded_size_, 0.f);
-      num_visible_[row] = slice_.position + (first_query_ + row) / group_ + 1;
+      const int position = position_of(row);
+      visible_[row] = {op_.window != 0 ? std::max(position + 1 - op_.window, 0) : 0,
+                       std::max(position + 1, slice_.prefix_keys)};
       highest_[row] = -infinity;
       store(totals_[row], Floats{});
     }
-    const int num_keys = num_visible_[num_queries_ - 1];
-    int first_row = 0;  // earlier queries see nothing of this block
-    for (int first_key = 0; first_key < num_keys; first_key += block_keys) {
-      while (num_visible_[first_row] <= first_key) ++first_row;
-      attend(first_row, first_key, std::min(block_keys, num_keys - first_key));
+    const Range all{visible_[0].begin, visible_[num_queries_ - 1].end};
+    Range rows;  // that see something of the block
+    for (int block = all.begin - all.begin % block_keys; block < all.end; block += block_keys) {
+      while (visible_[rows.begin].end <= block) ++rows.begin;
+      while (rows.end < num_queries_ && visible_[rows.end].begin < block + block_keys) ++rows.end;
+      attend(rows, block, {std::max(all.begin, block), std::min(all.end, block + block_keys)});
     }
     for (int row = 0; row < num_queries_; ++row) {
       const float total = sum_of(load(totals_[row]));
@@ -43,68 +47,135 @@ class AttentionTile {
   }
 
  private:
+  struct Range {
+    int begin = 0;
+    int end = 0;
+  };
+
+  // Keys that lie in one page, and where the same keys of the next block do: the hardware cannot guess that.
+  struct Run {
+    int first = 0;  // in the block
+    int count = 0;
+    HeadPage<T> here;
+    int64_t ahead = 0;
+  };
+
   static_assert(max_head_size + block_keys <= left_stride, "a row of `left` holds a query, then its scores");
-  float* scores(int row) const { return scratch_.left + row * left_stride + padded_size_; }
+  float* query(int row) const { return scratch_.left + row * left_stride; }
+  float* scores(int row) const { return query(row) + padded_size_; }
   float* sums(int row) const { return scratch_.sums + row * padded_size_; }
 
-  float* head_in(const Matrix& matrix, int row) const {
-    const int query = first_query_ + row;
-    return row_of(matrix, slice_.first_token + query / group_) + (kv_head_ * group_ + query % group_) * size_;
-  }
+  int position_of(int row) const { return slice_.position + (first_query_ + row) / group_; }
+  int head_of(int row) const { return kv_head_ * group_ + (first_query_ + row) % group_; }
 
-  void attend(int first_row, int first_key, int num_keys) {
-    unpack(first_key, num_keys);
-    multiply<float>({.left = scratch_.left + first_row * left_stride,
-                     .num_rows = num_queries_ - first_row,
-                     .depth = size_,
-                     .right = scratch_.keys,
-                     .num_panels = ceil_div(num_keys, panel_width),
-                     .panel_stride = size_ * panel_width,
-                     .sums = scores(first_row),
-                     .sums_stride = left_stride});
-    for (int row = first_row; row < num_queries_; ++row) weigh(row, num_visible_[row] - first_key);
-    multiply<float>({.left = scores(first_row),
-                     .num_rows = num_queries_ - first_row,
-                     .depth = num_keys,
-                     .right = scratch_.values,
-                     .num_panels = padded_size_ / panel_width,
-                     .panel_stride = block_keys * panel_width,
-                     .sums = sums(first_row),
-                     .sums_stride = padded_size_,
-                     .accumulate = true});
+  float* head_in(const Matrix& matrix, int row) const {
+    return row_of(matrix, slice_.first_token + (first_query_ + row) / group_) + head_of(row) * size_;
   }
 
   // The page that holds a position, advanced to it.
   HeadPage<T> stored_at(int position) const {
-    const int page_size = op_.batch.page_size;
-    const int32_t index = op_.batch.pages[slice_.first_page + position / page_size];
-    return head_page<T>(op_.cache, op_.heads, page_size, index, kv_head_, position % page_size);
+    const int32_t page =
+        op_.batch.pages[op_.batch.page_index(slice_.first_page, position / page_size_, op_.cache.group)];
+    return head_page<T>(op_.cache, op_.heads, page_size_, page, kv_head_, position % page_size_);
   }
 
-  // Widens a block into panels, and prefetches the next one, whose pages the hardware cannot guess. Keys past
-  // `num_keys` may be anything, since their scores are masked; such values are never read.
-  void unpack(int first_key, int num_keys) const {
-    const int page_size = op_.batch.page_size;
-    for (int key = 0; key < num_keys;) {
-      const int position = first_key + key;
-      const HeadPage<T> here = stored_at(position);
-      const HeadPage<T> next =
-          position + block_keys < num_visible_[num_queries_ - 1] ? stored_at(position + block_keys) : here;
-      const int run = std::min(page_size - position % page_size, block_keys - key);
-      fill_panels(here.keys, next.keys, page_size, size_, key, run, scratch_.keys, size_);
-      fill_panels(here.values, next.values, size_, std::min(run, num_keys - key), 0, size_,
-                  scratch_.values + key * panel_width, block_keys);
-      key += run;
+  // Of the block's keys, only `keys` are known to be there.
+  void attend(Range rows, int block, Range keys) {
+    num_runs_ = 0;
+    for (int position = keys.begin; position < keys.end;) {
+      Run& run = runs_[num_runs_++];
+      run = {position - block, std::min(page_size_ - position % page_size_, keys.end - position), stored_at(position)};
+      if (position + block_keys < visible_[num_queries_ - 1].end) {
+        run.ahead = stored_at(position + block_keys).keys - run.here.keys;
+      }
+      if constexpr (is_quantized) read_scales(run);
+      position += run.count;
+    }
+    score(rows, keys.end - block);
+    for (int row = rows.begin; row < rows.end; ++row) weigh(row, block);
+    mix(rows, {keys.begin - block, keys.end - block});
+  }
+
+  void read_scales(const Run& run) {
+    for (int i = 0; i < run.count; ++i) {
+      float pair[] = {op_.cache.key_scale, op_.cache.value_scale};
+      if (std::is_same_v<T, int8_t>) std::memcpy(pair, run.here.scales + i * sizeof pair, sizeof pair);
+      key_scales_[run.first + i] = pair[0];
+      value_scales_[run.first + i] = pair[1];
     }
   }
 
+  // Other keys that share a panel with a run may be anything, since their scores are masked.
+  void score(Range rows, int num_keys) const {
+    for (int i = 0; i < num_runs_; ++i) {
+      const Run& run = runs_[i];
+      if (!in_place_) {
+        fill_panels(run.here.keys, run.ahead, page_size_, size_, run.first, run.count, scratch_.right, size_);
+        continue;
+      }
+      const int lead = run.first % panel_width;
+      multiply_panels<in_place_rows, T>({.left = query(rows.begin),
+                                         .num_rows = rows.end - rows.begin,
+                                         .depth = size_,
+                                         .right = run.here.keys - lead,
+                                         .num_panels = ceil_div(lead + run.count, panel_width),
+                                         .panel_stride = panel_width,
+                                         .sums = scores(rows.begin) + run.first - lead,
+                                         .sums_stride = left_stride,
+                                         .right_stride = page_size_,
+                                         .ahead = run.ahead});
+    }
+    if (in_place_) return;
+    multiply<float>({.left = query(rows.begin),
+                     .num_rows = rows.end - rows.begin,
+                     .depth = size_,
+                     .right = scratch_.right,
+                     .num_panels = ceil_div(num_keys, panel_width),
+                     .panel_stride = size_ * panel_width,
+                     .sums = scores(rows.begin),
+                     .sums_stride = left_stride});
+  }
+
+  // Values outside `keys` are never read.
+  void mix(Range rows, Range keys) const {
+    for (int i = 0; i < num_runs_; ++i) {
+      const Run& run = runs_[i];
+      if (!in_place_) {
+        fill_panels(run.here.values, run.ahead, size_, run.count, 0, size_, scratch_.right + run.first * panel_width,
+                    block_keys);
+        continue;
+      }
+      multiply_panels<in_place_rows, T>({.left = scores(rows.begin) + run.first,
+                                         .num_rows = rows.end - rows.begin,
+                                         .depth = run.count,
+                                         .right = run.here.values,
+                                         .num_panels = size_ / panel_width,
+                                         .panel_stride = panel_width,
+                                         .sums = sums(rows.begin),
+                                         .sums_stride = padded_size_,
+                                         .earlier = Earlier::continued,
+                                         .right_stride = size_,
+                                         .ahead = run.ahead});
+    }
+    if (in_place_) return;
+    multiply<float>({.left = scores(rows.begin) + keys.begin,
+                     .num_rows = rows.end - rows.begin,
+                     .depth = keys.end - keys.begin,
+                     .right = scratch_.right + keys.begin * panel_width,
+                     .num_panels = padded_size_ / panel_width,
+                     .panel_stride = block_keys * panel_width,
+                     .sums = sums(rows.begin),
+                     .sums_stride = padded_size_,
+                     .earlier = Earlier::continued});
+  }
+
   // Widens `num_rows` rows into `count` columns of panels that are `depth` rows deep, reading memory in order.
-  static void fill_panels(const T* from, const T* next, int64_t stride, int num_rows, unsigned first_column,
+  static void fill_panels(const T* from, int64_t ahead, int64_t stride, int num_rows, unsigned first_column,
                           unsigned count, float* panels, int64_t depth) {
     const unsigned skipped = first_column % panel_width;
     const unsigned lead = std::min(count, (panel_width - skipped) % panel_width);  // up to a panel's edge
     panels += (first_column - skipped) * depth;
-    for (int row = 0; row < num_rows; ++row, from += stride, next += stride, panels += panel_width) {
+    for (int row = 0; row < num_rows; ++row, from += stride, panels += panel_width) {
       float* to = panels;
       if (skipped > 0) {
         widen(from, to + skipped, lead);
@@ -112,7 +183,7 @@ class AttentionTile {
       }
       unsigned i = lead;
       for (; i + panel_width <= count; i += panel_width, to += depth * panel_width) {
-        prefetch_panel_row(next + i);
+        prefetch_panel_row(from + i + ahead);
         store(to, load(from + i));
         store(to + lanes, load(from + i + lanes));
       }
@@ -120,16 +191,33 @@ class AttentionTile {
     }
   }
 
+  void finish_scores(int row, int block) const {
+    for (int key = 0; key < block_keys; key += lanes) {
+      Floats score = load(scores(row) + key) * op_.scale;
+      if (is_quantized) score *= load(key_scales_ + key);
+      if (op_.soft_cap != 0) score = soft_capped(score, op_.soft_cap);
+      if (op_.slopes != nullptr) {
+        score += op_.slopes[head_of(row)] * to_floats(lane_numbers() + (block + key - position_of(row)));
+      }
+      store(scores(row) + key, score);
+    }
+  }
+
   // Turns a row's scores into weights relative to its highest score so far, and rescales what it has summed.
-  void weigh(int row, int num_visible) {
+  void weigh(int row, int block) {
     constexpr int num_vectors = block_keys / lanes;
     float* row_scores = scores(row);
     Floats scaled[num_vectors];
     Floats highest = splat(highest_[row]);
+    const Range visible{visible_[row].begin - block, visible_[row].end - block};
+    const bool is_plain = !is_quantized && op_.soft_cap == 0 && op_.slopes == nullptr;
+    if (!is_plain) finish_scores(row, block);
+    const float scale = is_plain ? op_.scale : 1;
 #pragma GCC unroll 4
     for (int i = 0; i < num_vectors; ++i) {
-      scaled[i] = load(row_scores + i * lanes) * op_.scale;
-      if (num_visible < block_keys) scaled[i] = first_lanes(num_visible - i * lanes) ? scaled[i] : splat(-infinity);
+      scaled[i] = load(row_scores + i * lanes) * scale;
+      if (visible.end < block_keys) scaled[i] = first_lanes(visible.end - i * lanes) ? scaled[i] : splat(-infinity);
+      if (visible.begin > 0) scaled[i] = first_lanes(visible.begin - i * lanes) ? splat(-infinity) : scaled[i];
       highest = larger(highest, scaled[i]);
     }
     Floats total = load(totals_[row]);
@@ -145,10 +233,13 @@ class AttentionTile {
     for (int i = 0; i < num_vectors; ++i) {
       const Floats weights = exponential(scaled[i] - highest);
       total += weights;
-      store(row_scores + i * lanes, weights);
+      store(row_scores + i * lanes, is_quantized ? weights * load(value_scales_ + i * lanes) : weights);
     }
     store(totals_[row], total);
   }
+
+  static constexpr bool is_quantized = sizeof(T) == 1;
+  static constexpr int in_place_rows = 4;
 
   const Attention& op_;
   const Slice slice_;
@@ -159,7 +250,14 @@ class AttentionTile {
   const int size_ = op_.heads.size;
   const int padded_size_ = round_up(size_, panel_width);
   const int group_ = op_.heads.num_query / op_.heads.num_kv;
-  int num_visible_[block_rows] = {};
+  const int page_size_ = op_.batch.page_size;
+  // Many queries share the cost of widening a block into panels. A few read the pages themselves, with the same sums.
+  const bool in_place_ = num_queries_ <= 3 * in_place_rows && page_size_ % panel_width == 0 && size_ == padded_size_;
+  Range visible_[block_rows];
+  Run runs_[block_keys];
+  int num_runs_ = 0;
+  float key_scales_[block_keys] = {};
+  float value_scales_[block_keys] = {};
   float highest_[block_rows];
   alignas(64) float totals_[block_rows][lanes];
 };
@@ -183,11 +281,12 @@ inline void attention(const Context& context, const Attention& op) {
     const Slice& slice = batch.slices[index];
     const int first_query = (tile - first_tiles[index]) * height;
     const int num_queries = std::min(height, slice.num_tokens * group - first_query);
-    with_element_type(op.cache.dtype, [&]<class T>(T) {
+    with_cache_type(op.cache.dtype, [&]<class T>(T) {
       AttentionTile<T>(op, slice, static_cast<int>(task / num_tiles), first_query, num_queries, context.scratch[thread])
           .run();
     });
   });
+  quantize(context, op.out, op.quantized);
 }
 
 }  // namespace

@@ -1,75 +1,236 @@
-// `linear`: each task takes a block of rows through a run of panels, then applies the bias and the activation.
+// `linear`: each task takes a block of one expert's rows through a run of panels, then applies the activation.
 #pragma once
 
-#include "cpu/kernels/product.h"
+#include "cpu/kernels/code_product.h"
+#include "cpu/kernels/quantize.h"
 
 namespace tessera::cpu {
 namespace {
 
 constexpr int linear_sums_stride = block_columns + 16;
 
+struct RowRange {
+  int first = 0;
+  int count = 0;
+};
+
+struct LinearTask {
+  RowRange rows;
+  int64_t expert_panel = 0;  // the expert's first
+  int first_panel = 0;       // of the expert's
+  int num_panels = 0;
+};
+
+// What a row of the inputs is multiplied by, beside the weight.
+inline float input_scale(const Linear& op, int row) {
+  if (op.weight.quantization.input == InputCodes::none) return 1;
+  return op.quantized_in.fixed_scale != 0 ? op.quantized_in.fixed_scale : op.quantized_in.scales[row];
+}
+
+template <class T>
+inline void read_columns(const void* row, const int32_t* order, int first, int count, float* to) {
+  const T* from = static_cast<const T*>(row);
+  if (order == nullptr) return widen(from + first, to, count);
+  T gathered[block_depth];
+  for (int i = 0; i < count; ++i) gathered[i] = from[order[first + i]];
+  widen(gathered, to, count);
+}
+
+// Up to block_depth of a row's inputs in the weight's order, without input_scale().
+inline void read_inputs(const Linear& op, int row, int first, int count, float* to) {
+  const InputCodes input = op.weight.quantization.input;
+  if (input == InputCodes::none) return read_columns<float>(op.in.row(row), op.input_order, first, count, to);
+  if (input == InputCodes::fp8)
+    return read_columns<Fp8>(op.quantized_in.codes.row(row), op.input_order, first, count, to);
+  read_columns<int8_t>(op.quantized_in.codes.row(row), op.input_order, first, count, to);
+}
+
 // Turns one row of a task's sums into columns [first, end) of the result.
-inline void finish_row(const Linear& op, const float* sums, int first, int end, float* out) {
-  for (int column = first; column < end; column += lanes, sums += op.weight.gated ? panel_width : lanes) {
+inline void finish_row(const Linear& op, int row, const float* sums, int first, int end) {
+  const float scale = input_scale(op, row);
+  const float* addend = op.addend.data != nullptr ? row_of(op.addend, row) : nullptr;
+  float* out = row_of(op.out, row);
+  const int num_vectors = op.weight.gated ? 2 : 1;
+  for (int column = first; column < end; column += lanes) {
     const int count = end - column;
-    Floats result = load(sums);
-    if (op.bias != nullptr) result += load(op.bias + column, count);
-    result = activate(result, op.activation);
-    if (op.weight.gated) {
-      Floats second = load(sums + lanes);
-      if (op.bias != nullptr) second += load(op.bias + op.weight.num_outputs / 2 + column, count);
-      result *= second;
+    Floats result{};
+    for (int i = 0, output = column; i < num_vectors; ++i, output += op.weight.num_outputs / 2, sums += lanes) {
+      Floats x = load(sums) * scale;
+      if (op.bias != nullptr) x += load(op.bias + output, count);
+      if (addend != nullptr) x += load(addend + output, count);
+      result = i > 0 ? result * x : op.soft_cap != 0 ? soft_capped(x, op.soft_cap) : activate(x, op.activation);
     }
     store(out + column, result, count);
   }
 }
 
 template <class T>
-void linear_task(const Linear& op, int first_row, int num_rows, int first_panel, int num_panels,
-                 ThreadScratch& scratch) {
-  const Panels panels(op.weight, lanes);
-  const T* weights = static_cast<const T*>(op.weight.data) + first_panel * panels.panel_elements();
-  for (int input = 0; input < op.weight.num_inputs; input += block_depth) {
-    const int depth = std::min(block_depth, op.weight.num_inputs - input);
-    for (int row = 0; row < num_rows; ++row) {
-      widen(row_of(op.in, first_row + row) + input, scratch.left + row * left_stride, depth);
-    }
-    multiply<T>({.left = scratch.left,
-                 .num_rows = num_rows,
-                 .depth = depth,
-                 .right = weights + input * panel_width,
-                 .num_panels = num_panels,
-                 .panel_stride = panels.panel_elements(),
-                 .sums = scratch.sums,
-                 .sums_stride = linear_sums_stride,
-                 .accumulate = input > 0});
-  }
-  const int first = first_panel * panels.results_per_panel();
-  const int end = std::min(first + num_panels * panels.results_per_panel(), panels.num_results());
-  for (int row = 0; row < num_rows; ++row) {
-    finish_row(op, scratch.sums + row * linear_sums_stride, first, end, row_of(op.out, first_row + row));
+void multiply_plain(const Linear& op, const LinearTask& task, int input, int depth, ThreadScratch& scratch) {
+  const int64_t panel_elements = Panels(op.weight, lanes).panel_elements();
+  const T* weights = static_cast<const T*>(op.weight.data) + (task.expert_panel + task.first_panel) * panel_elements;
+  multiply<T>({.left = scratch.left,
+               .num_rows = task.rows.count,
+               .depth = depth,
+               .right = weights + input * panel_width,
+               .num_panels = task.num_panels,
+               .panel_stride = panel_elements,
+               .sums = scratch.sums,
+               .sums_stride = linear_sums_stride,
+               .earlier = input > 0 ? Earlier::added : Earlier::replaced});
+}
+
+inline void multiply_dequantized(const Linear& op, const LinearTask& task, int input, int depth,
+                                 ThreadScratch& scratch) {
+  const CodePanels panels(op.weight, lanes);
+  for (int i = 0; i < task.num_panels; ++i) {
+    dequantize(panels, op.weight.quantization, panels.panel(task.expert_panel + task.first_panel + i),
+               input / block_inputs, ceil_div(depth, block_inputs), scratch.right);
+    multiply<float>({.left = scratch.left,
+                     .num_rows = task.rows.count,
+                     .depth = depth,
+                     .right = scratch.right,
+                     .num_panels = 1,
+                     .sums = scratch.sums + i * panel_width,
+                     .sums_stride = linear_sums_stride,
+                     .earlier = input > 0 ? Earlier::added : Earlier::replaced});
   }
 }
 
-inline void linear(const Context& context, const Linear& op) {
-  const int num_rows = op.out.num_rows;
-  if (num_rows == 0) return;
-  const int num_panels = Panels(op.weight, lanes).count();
-  const int num_blocks = ceil_div(num_rows, block_rows);
-  const int rows_per_task = round_up(ceil_div(num_rows, num_blocks), tile_rows);
+inline void sum_in_floats(const Linear& op, const LinearTask& task, ThreadScratch& scratch) {
+  for (int input = 0; input < op.weight.num_inputs; input += block_depth) {
+    const int depth = std::min(block_depth, op.weight.num_inputs - input);
+    for (int row = 0; row < task.rows.count; ++row) {
+      read_inputs(op, task.rows.first + row, input, depth, scratch.left + row * left_stride);
+    }
+    if (op.weight.quantization.codes != Codes::none) {
+      multiply_dequantized(op, task, input, depth, scratch);
+    } else if (op.weight.dtype == DType::bf16) {
+      multiply_plain<PairedBf16>(op, task, input, depth, scratch);
+    } else if (op.weight.dtype == DType::fp16) {
+      multiply_plain<Fp16>(op, task, input, depth, scratch);
+    } else {
+      multiply_plain<float>(op, task, input, depth, scratch);
+    }
+  }
+}
+
+// Weight-only modes round their inputs to 8 bits, unless the model is in fp32.
+inline bool takes_integers(const Weight& weight) {
+  const Quantization& how = weight.quantization;
+  if (how.input != InputCodes::none) return how.input == InputCodes::int8;
+  return (how.codes == Codes::int8 || how.codes == Codes::int4) && weight.dtype != DType::fp32;
+}
+
+// Up to block_depth of a row's inputs. Those that come as codes keep them, and make one span.
+inline void round_inputs(const Linear& op, int row, int first, InputBlock* blocks) {
+  const bool are_codes = op.weight.quantization.input == InputCodes::int8;
+  const int depth = std::min(block_depth, op.weight.num_inputs - first);
+  alignas(64) float values[block_depth];
+  read_inputs(op, row, first, depth, values);
+  std::fill(values + depth, values + round_up(depth, block_inputs), 0.f);
+  for (int index = 0; index * block_inputs < depth; ++index) {
+    const float* from = values + index * block_inputs;
+    InputBlock& block = blocks[index];
+    block.scale = are_codes ? 1 : symmetric_scale(largest_magnitude(from, block_inputs), false);
+    const float inverse = 1 / block.scale;
+    Floats sum{};
+    for (int i = 0; i < block_inputs; i += lanes) {
+      const Ints codes = nearest_integers(load(from + i) * inverse);
+      store_bytes(block.codes + i, codes);
+      sum += to_floats(codes);
+    }
+    block.negated_sum = -sum_of(sum);
+    if (are_codes && index > 0) blocks[0].negated_sum += block.negated_sum;
+  }
+}
+
+// `inputs` are those of the rows `rounded`.
+inline void sum_in_integers(const Linear& op, const LinearTask& task, const InputBlock* inputs, RowRange rounded,
+                            float* sums) {
+  const Quantization& how = op.weight.quantization;
+  const CodePanels panels(op.weight, lanes);
+  const int num_blocks = ceil_div(op.weight.num_inputs, block_inputs);
+  for (int row = 0; row < task.rows.count; ++row) {
+    std::fill_n(sums + row * linear_sums_stride, task.num_panels * panel_width, 0.f);
+  }
+  for (int i = 0; i < task.num_panels; ++i) {
+    for (int block = 0; block < num_blocks; block += depth_blocks) {
+      const CodeProduct product{
+          .left = inputs + block * rounded.count + (task.rows.first - rounded.first) * depth_blocks,
+          .num_rows = task.rows.count,
+          .first_block = block,
+          .num_blocks = std::min(depth_blocks, num_blocks - block),
+          .span = how.input == InputCodes::int8 ? depth_blocks : 1,
+          .panels = panels,
+          .how = how,
+          .panel = panels.panel(task.expert_panel + task.first_panel + i),
+          .sums = sums + i * panel_width,
+          .sums_stride = linear_sums_stride};
+      how.codes == Codes::int4 ? multiply_codes<4>(product) : multiply_codes<8>(product);
+    }
+  }
+}
+
+inline RowRange rows_of_expert(const Linear& op, int expert, RowRange within) {
+  if (op.expert_offsets == nullptr) return within;
+  const int first = std::max(op.expert_offsets[expert], within.first);
+  return {first, std::max(std::min(op.expert_offsets[expert + 1], within.first + within.count) - first, 0)};
+}
+
+inline void linear_rows(const Context& context, const Linear& op, RowRange rows) {
+  const Panels panels(op.weight, lanes);
+  int num_blocks = 0;
+  for (int expert = 0; expert < op.weight.num_experts; ++expert) {
+    num_blocks += ceil_div(rows_of_expert(op, expert, rows).count, block_rows);
+  }
   // Several tasks a thread even out their speeds.
   const int wanted_runs = ceil_div(4 * context.pool->num_threads(), num_blocks);
-  const int panels_per_task = std::min(round_up(ceil_div(num_panels, wanted_runs), 2), block_columns / panel_width);
-  const int64_t num_runs = ceil_div(num_panels, panels_per_task);
+  const int run = std::min(round_up(ceil_div(panels.count(), wanted_runs), 2), block_columns / panel_width);
   // Neighbouring tasks share their panels, so that weights come from memory once.
-  context.pool->run(num_runs * num_blocks, [&](int64_t task, int thread) {
-    const auto first_row = static_cast<int>(task % num_blocks * rows_per_task);
-    const auto first_panel = static_cast<int>(task / num_blocks * panels_per_task);
-    with_element_type(op.weight.dtype, [&]<class T>(T) {
-      linear_task<T>(op, first_row, std::min(rows_per_task, num_rows - first_row), first_panel,
-                     std::min(panels_per_task, num_panels - first_panel), context.scratch[thread]);
-    });
+  context.pool->run(int64_t{num_blocks} * ceil_div(panels.count(), run), [&](int64_t index, int thread) {
+    LinearTask task{.first_panel = static_cast<int>(index / num_blocks * run)};
+    task.num_panels = std::min(run, panels.count() - task.first_panel);
+    auto block = static_cast<int>(index % num_blocks);
+    for (int expert = 0; block >= 0; ++expert) {
+      const RowRange own = rows_of_expert(op, expert, rows);
+      const int count = ceil_div(own.count, block_rows);
+      if (block < count) {
+        const int height = round_up(ceil_div(own.count, count), tile_rows);
+        task.rows = {own.first + block * height, std::min(height, own.count - block * height)};
+        task.expert_panel = int64_t{expert} * panels.count();
+      }
+      block -= count;
+    }
+    ThreadScratch& scratch = context.scratch[thread];
+    if (takes_integers(op.weight)) {
+      sum_in_integers(op, task, context.input_blocks, rows, scratch.sums);
+    } else {
+      sum_in_floats(op, task, scratch);
+    }
+    const int first = task.first_panel * panels.results_per_panel();
+    const int end = std::min(first + task.num_panels * panels.results_per_panel(), panels.num_results());
+    for (int row = 0; row < task.rows.count; ++row) {
+      finish_row(op, task.rows.first + row, scratch.sums + row * linear_sums_stride, first, end);
+    }
   });
+}
+
+inline void linear(const Context& context, const Linear& op) {
+  const int num_rows = op.expert_offsets != nullptr ? op.expert_offsets[op.weight.num_experts] : op.out.num_rows;
+  const bool integers = takes_integers(op.weight);
+  const int num_depths = ceil_div(op.weight.num_inputs, block_depth);
+  const int max_rows = integers ? max_input_blocks / (num_depths * depth_blocks) : num_rows;
+  for (int first = 0; first < num_rows; first += max_rows) {
+    const RowRange rows{first, std::min(max_rows, num_rows - first)};
+    if (integers) {
+      for_each_row(*context.pool, num_depths * rows.count, block_depth / 2, [&](int64_t index) {
+        round_inputs(op, first + static_cast<int>(index % rows.count),
+                     static_cast<int>(index / rows.count) * block_depth, context.input_blocks + index * depth_blocks);
+      });
+    }
+    linear_rows(context, op, rows);
+  }
+  quantize(context, op.out.first_rows(num_rows), op.quantized);
 }
 
 }  // namespace

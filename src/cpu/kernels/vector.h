@@ -12,6 +12,24 @@ inline Floats load(const float* from) {
   return vector;
 }
 
+inline Ints load_words(const void* from) {
+  Ints vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+inline Floats to_floats(Ints integers) { return __builtin_convertvector(integers, Floats); }
+
+// decode_fp8() of each lane's low byte.
+inline Floats fp8_values(Ints codes) {
+  const Ints magnitude = codes & 0x7f;
+  const Ints normal = magnitude == 0x7f ? Ints{} + 0x7fc00000 : (magnitude + (120 << 3)) << 20;
+  return Floats((magnitude < 8 ? Ints(to_floats(magnitude) * 0x1p-9f) : normal) | codes >> 7 << 31);
+}
+
+inline Floats load(const Fp8* from) { return fp8_values(load_bytes(from)); }
+inline Floats load(const int8_t* from) { return to_floats(load_bytes(from)); }
+
 inline void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
 
 template <class T>
@@ -39,15 +57,17 @@ inline void widen(const T* from, float* to, int count) {
   if (i < count) store(to + i, load_few(from + i, count - i), count - i);
 }
 
-// True in the lanes below `count`.
-inline Ints first_lanes(int count) {
+inline Ints lane_numbers() {
   static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  Ints lane;
-  std::memcpy(&lane, numbers, sizeof lane);
-  return lane < count;
+  return load_words(numbers);
 }
 
+// True in the lanes below `count`.
+inline Ints first_lanes(int count) { return lane_numbers() < count; }
+
+// With a NaN on either side, these give `b`.
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+inline Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 
 template <int Distance, int... Lane>
 inline Floats swapped(Floats vector, std::integer_sequence<int, Lane...>) {
@@ -89,6 +109,15 @@ inline Floats exponential(Floats x) {
   const Floats r = multiply_add(n, splat(-ln2_low), multiply_add(n, splat(-ln2_high), x));
   const Floats series = polynomial(r, 1.f, 1.f, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040);
   return x < -87.f ? Floats{} : series * Floats((Ints(shifted) & 0xff) << 23);
+}
+
+// cap * tanh(x / cap). Near 0 the quotient would lose its digits, so the series takes over.
+inline Floats soft_capped(Floats x, float cap) {
+  const Floats u = x / cap;
+  const Floats square = u * u;
+  const Floats series = polynomial(square, 1.f, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835, -1382.f / 155925);
+  const Floats e = exponential(-2.f * u);
+  return square < 0.14f ? x * series : cap * ((1.f - e) / (1.f + e));
 }
 
 inline Floats activate(Floats x, Activation activation) {

@@ -1,0 +1,117 @@
+#include "cpu/code_panels.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "base/format.h"
+#include "base/random.h"
+
+namespace tessera::cpu {
+namespace {
+
+// Rows that share cache lines go to one thread.
+constexpr int rows_per_task = 32;
+
+// Calls `visit(first, end)` for runs that cover the rows.
+template <class Visit>
+void for_each_run(ThreadPool& pool, int32_t num_rows, const Visit& visit) {
+  pool.run(ceil_div(num_rows, rows_per_task), [&](int64_t task, int) {
+    const auto first = static_cast<int32_t>(task * rows_per_task);
+    visit(first, std::min(first + rows_per_task, num_rows));
+  });
+}
+
+}  // namespace
+
+CodePanels::CodePanels(const Weight& weight, int lanes) : weight_(weight), lanes_(lanes) {
+  const Quantization& how = weight.quantization;
+  const int num_blocks = ceil_div(weight.num_inputs, block_inputs);
+  blocks_per_group_ = how.group_size == 0 ? num_blocks : how.group_size / block_inputs;
+  block_bytes_ = 2 * lanes * block_inputs / (how.codes == Codes::int4 ? 2 : 1);
+  head_bytes_ = 2 * lanes * (how.zero_points ? 6 : 4);
+  panel_bytes_ = int64_t{head_bytes_} * how.num_groups(weight.num_inputs) + int64_t{block_bytes_} * num_blocks;
+}
+
+void CodePanels::write(int32_t row, const uint8_t* codes, const float* scales, const int8_t* zero_points) const {
+  const Codes kind = weight_.quantization.codes;
+  const auto [index, vector, lane] = Panels(weight_, lanes_).place(row);
+  std::byte* start = panel(index);
+  const int slot = 4 * (vector * lanes_ + lane);
+  for (int block = 0; block * block_inputs < weight_.num_inputs; ++block) {
+    if (block % blocks_per_group_ == 0) {
+      std::byte* head = start + group_offset(block);
+      std::memcpy(head + slot, scales++, sizeof(float));
+      if (weight_.quantization.zero_points) {
+        const auto zero_point = static_cast<int16_t>(*zero_points++ + (kind == Codes::int8 ? 128 : 0));
+        std::memcpy(head + 8 * lanes_ + 4 * lane + 2 * vector, &zero_point, sizeof zero_point);
+      }
+    }
+    uint32_t fours[block_inputs / 4] = {};
+    std::memcpy(fours, codes + block * block_inputs, std::min(block_inputs, weight_.num_inputs - block * block_inputs));
+    std::byte* to = start + block_offset(block) + slot;
+    for (int i = 0; i < block_inputs / 4; ++i, to += 8 * lanes_) {
+      uint32_t step = fours[i];
+      if (kind == Codes::int8) step ^= 0x80808080;
+      if (kind == Codes::int4) step |= fours[++i] << 4;
+      std::memcpy(to, &step, sizeof step);
+    }
+  }
+}
+
+void CodePanels::pack_codes(ThreadPool& pool, int32_t first_row, const HostCodes& rows) const {
+  const int64_t num_groups = weight_.quantization.num_groups(weight_.num_inputs);
+  for_each_run(pool, rows.num_rows, [&](int32_t first, int32_t end) {
+    for (int32_t row = first; row < end; ++row) {
+      write(first_row + row, rows.codes + int64_t{row} * weight_.num_inputs, rows.scales + row * num_groups,
+            weight_.quantization.zero_points ? rows.zero_points + row * num_groups : nullptr);
+    }
+  });
+}
+
+template <class Fill>
+void CodePanels::round_rows(ThreadPool& pool, int32_t first_row, int32_t num_rows, RoundRow round_row,
+                            const Fill& fill) const {
+  for_each_run(pool, num_rows, [&](int32_t first, int32_t end) {
+    std::vector<float> values(weight_.num_inputs);
+    std::vector<uint8_t> codes(weight_.num_inputs);
+    std::vector<float> scales(weight_.quantization.num_groups(weight_.num_inputs));
+    std::vector<int8_t> zero_points(scales.size());
+    for (int32_t row = first; row < end; ++row) {
+      fill(row, values.data());
+      round_row(weight_.quantization, values.data(), weight_.num_inputs, codes.data(), scales.data(),
+                zero_points.data());
+      write(first_row + row, codes.data(), scales.data(), zero_points.data());
+    }
+  });
+}
+
+void CodePanels::pack_rows(ThreadPool& pool, int32_t first_row, const HostRows& rows, RoundRow round_row) const {
+  round_rows(pool, first_row, rows.num_rows, round_row, [&](int32_t row, float* values) {
+    read_strided(static_cast<const std::byte*>(rows.data) + row * rows.row_stride * size_of(rows.dtype),
+                 rows.column_stride, rows.dtype, weight_.num_inputs, values);
+  });
+}
+
+void CodePanels::randomize(ThreadPool& pool, uint64_t seed, float deviation, RoundRow round_row) const {
+  round_rows(pool, 0, weight_.num_experts * weight_.num_outputs, round_row, [&](int32_t row, float* values) {
+    for (int i = 0; i < weight_.num_inputs; ++i) values[i] = random_weight(seed, row, i, deviation);
+  });
+}
+
+void check_supported(const Quantization& how) {
+  if (how.group_size < 0 || how.group_size % block_inputs != 0) {
+    fail("the weights are quantized in groups of {}, but a group must be a whole row or a multiple of {}",
+         how.group_size, block_inputs);
+  }
+  const bool supported = how.input == InputCodes::int8
+                             ? how.codes == Codes::int8 && how.group_size == 0 && !how.zero_points
+                             : how.codes != Codes::fp8 || !how.zero_points;
+  if (!supported) {
+    fail(
+        "int8 activations need int8 weights with one scale a row, and neither those nor FP8 weights may have zero "
+        "points. Use a checkpoint that is quantized otherwise.");
+  }
+}
+
+}  // namespace tessera::cpu

@@ -1,0 +1,56 @@
+// How the CPU stores a quantized weight: in the panels of weights.h, each of which is a run of groups. A group holds
+//   fp32 scales         [two vectors][lanes]
+//   int16 zero points   [lanes][two vectors], if the weight has them
+//   blocks of 32 inputs [steps][two vectors][lanes][4 bytes]
+// so that a lane holds what one integer dot product takes. A step is four inputs, or in int4 eight, the later four in
+// the high nibbles. Codes are unsigned, as the instructions want them: int8's and their zero points are 128 higher.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/weights.h"
+
+namespace tessera::cpu {
+
+inline constexpr int block_inputs = 32;
+
+// Rounds a row of a weight to what HostCodes describes.
+using RoundRow = void (*)(const Quantization& how, const float* values, int count, uint8_t* codes, float* scales,
+                          int8_t* zero_points);
+
+class CodePanels {
+ public:
+  CodePanels(const Weight& weight, int lanes);
+
+  int64_t bytes() const { return Panels(weight_, lanes_).total() * panel_bytes_; }
+  std::byte* panel(int64_t index) const { return static_cast<std::byte*>(weight_.data) + index * panel_bytes_; }
+
+  // Offsets in a panel, of a block and of its group's scales.
+  int block_offset(unsigned block) const {
+    return (block / blocks_per_group_ + 1) * head_bytes_ + block * block_bytes_;
+  }
+  int group_offset(unsigned block) const {
+    return block / blocks_per_group_ * (head_bytes_ + blocks_per_group_ * block_bytes_);
+  }
+
+  void pack_codes(ThreadPool& pool, int32_t first_row, const HostCodes& rows) const;
+  void pack_rows(ThreadPool& pool, int32_t first_row, const HostRows& rows, RoundRow round_row) const;
+  void randomize(ThreadPool& pool, uint64_t seed, float deviation, RoundRow round_row) const;
+
+ private:
+  void write(int32_t row, const uint8_t* codes, const float* scales, const int8_t* zero_points) const;
+  template <class Fill>
+  void round_rows(ThreadPool& pool, int32_t first_row, int32_t num_rows, RoundRow round_row, const Fill& fill) const;
+
+  Weight weight_;
+  int lanes_;
+  unsigned blocks_per_group_;
+  unsigned block_bytes_;
+  unsigned head_bytes_;
+  int64_t panel_bytes_;
+};
+
+// Throws an Error unless the combination is one of those in ops/quantization.h.
+void check_supported(const Quantization& how);
+
+}  // namespace tessera::cpu
