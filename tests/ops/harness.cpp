@@ -5,6 +5,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "base/format.h"
 #include "cuda/cuda_backend.h"
 
 namespace tessera::conformance {
@@ -40,15 +41,24 @@ FlatStep flatten(const StepSpec& step, int page_size) {
                            .first_token = static_cast<int32_t>(flat.tokens.size()),
                            .num_tokens = num_tokens,
                            .position = slice.position,
-                           .first_page = first_page});
+                           .first_page = first_page,
+                           .adapter = slice.adapter,
+                           .prefix_keys = slice.prefix_keys,
+                           .long_context = slice.long_context});
     flat.tokens.insert(flat.tokens.end(), slice.tokens.begin(), slice.tokens.end());
     flat.pages.insert(flat.pages.end(), slice.pages.begin(), slice.pages.end());
-    pad(flat.pages, first_page + ceil_div(slice.position + num_tokens, page_size), 0);
+    pad(flat.pages, first_page + ceil_div(slice.position + num_tokens, page_size) * step.num_page_groups, 0);
   }
   pad(flat.slices, step.padded_slices, Slice{});
   pad(flat.samples, step.padded_samples, SampleRow{});
   pad(flat.tokens, step.padded_tokens, garbage_token);
   return flat;
+}
+
+HostMatrix first_rows(HostMatrix matrix, int num_rows) {
+  matrix.num_rows = num_rows;
+  matrix.values.resize(static_cast<size_t>(num_rows) * matrix.num_columns);
+  return matrix;
 }
 
 std::vector<Target> targets(bool cpu, bool gpu) {
@@ -74,6 +84,14 @@ void Ops::SetUp() {
   device_.emplace(cpu_path ? make_cpu_backend(2, *cpu_path) : make_cuda_backend(0), dtype);
 }
 
+float rounded(double value, DType dtype) {
+  auto result = static_cast<float>(value);
+  std::byte narrow[sizeof result];
+  convert(&result, DType::fp32, narrow, dtype, 1);
+  convert(narrow, dtype, &result, DType::fp32, 1);
+  return result;
+}
+
 testing::AssertionResult matches(float actual, Expected expected, int row, int column) {
   if (std::abs(actual - expected.value) <= expected.error) return testing::AssertionSuccess();
   return testing::AssertionFailure() << "row " << row << ", column " << column << " is " << actual << ", not "
@@ -96,6 +114,53 @@ testing::AssertionResult finite_rows(const HostMatrix& matrix, int num_rows) {
                                        << " is " << matrix.values[i] << ": never written, or made from poison";
   }
   return testing::AssertionSuccess();
+}
+
+std::vector<CopySpec> every_copy(float limit) {
+  std::vector<CopySpec> all;
+  for (const InputCodes codes : {InputCodes::fp8, InputCodes::int8}) {
+    for (const float scale : {0.f, symmetric_scale(limit, codes == InputCodes::fp8)}) {
+      all.insert(all.end(), {{codes, scale, false}, {codes, scale, true}});
+    }
+  }
+  return all;
+}
+
+std::string describe(const CopySpec& copy) {
+  if (copy.codes == InputCodes::none) return "no copy";
+  return format_text("{} copy, fixed scale {}, plain kept {}", copy.codes == InputCodes::fp8 ? "fp8" : "int8",
+                     copy.fixed_scale, copy.keep_plain);
+}
+
+testing::AssertionResult HostCopy::matches(Expected expected, int row, int column) const {
+  const double error = expected.error + 0x1p-21 * std::abs(expected.value);  // dividing by the scale rounds too
+  const float lowest = rounded((expected.value - error) / scales[row], dtype);
+  const float highest = rounded((expected.value + error) / scales[row], dtype);
+  if (codes[row][column] >= lowest && codes[row][column] <= highest) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "row " << row << ", column " << column << " has the code " << codes[row][column]
+                                     << " at scale " << scales[row] << ", not " << lowest << " to " << highest;
+}
+
+Result::Result(Device& device, const Matrix& out, const QuantizedRows& quantized, int num_rows)
+    : dtype_(out.dtype), plain_(first_rows(device.read(out), num_rows)) {
+  if (quantized.codes.data != nullptr) copy_ = device.read(quantized, num_rows);
+  if (quantized.codes.data != nullptr && !quantized.keep_plain) plain_ = {};
+  EXPECT_TRUE(finite_rows(plain_, plain_.num_rows));
+}
+
+testing::AssertionResult Result::matches(Expected unrounded, int row, int column) const {
+  const Expected expected = unrounded.rounded_to(dtype_);
+  if (plain_.num_rows > 0) {
+    testing::AssertionResult plain = conformance::matches(plain_[row][column], expected, row, column);
+    if (!plain || copy_.codes.num_rows == 0) return plain;
+  }
+  return copy_.matches(expected, row, column);
+}
+
+testing::AssertionResult Result::same_bits(const Result& other) const {
+  if (copy_.scales != other.copy_.scales) return testing::AssertionFailure() << "the scales differ";
+  const testing::AssertionResult plain = conformance::same_bits(plain_, other.plain_);
+  return plain ? conformance::same_bits(copy_.codes, other.copy_.codes) : plain;
 }
 
 float Random::value(float deviation, DType dtype) {
@@ -126,7 +191,9 @@ Device::Device(std::unique_ptr<Backend> backend, DType dtype) : backend_(std::mo
   configure({.heads = {4, 2, 64},
              .width = 8192,
              .page_size = 64,
-             .limits = {.max_tokens = 2112, .max_slices = 320, .max_context = 8192}});
+             .limits = {.max_tokens = 2112, .max_slices = 320, .max_context = 8192, .max_samples = 320},
+             .max_ordered_inputs = 1088,
+             .max_linear_inputs = 14336});
 }
 
 void Device::configure(Workload workload) {
@@ -170,19 +237,23 @@ bool Device::is_poison(const void* data, int64_t bytes) {
 }
 
 Matrix Device::matrix(DType dtype, int num_rows, int num_columns) {
-  const int64_t stride = round_up(num_columns, 8) + 8;
+  const int64_t stride = size_of(dtype) == 1 ? round_up(num_columns, 16) + 16 : round_up(num_columns, 8) + 8;
   return {allocate((num_rows + num_guard_rows) * stride * size_of(dtype)), dtype, num_rows, num_columns, stride};
 }
 
 Matrix Device::matrix(DType dtype, const HostMatrix& values) {
   const Matrix result = matrix(dtype, values.num_rows, values.num_columns);
-  const int64_t row_bytes = result.stride * size_of(dtype);
-  std::vector bytes(values.num_rows * row_bytes, poison_byte);
-  for (int row = 0; row < values.num_rows; ++row) {
-    convert(values[row], DType::fp32, &bytes[row * row_bytes], dtype, values.num_columns);
-  }
-  write(static_cast<std::byte*>(result.data), bytes);
+  write(result, values);
   return result;
+}
+
+void Device::write(const Matrix& matrix, const HostMatrix& first_rows) {
+  const int64_t row_bytes = matrix.stride * size_of(matrix.dtype);
+  std::vector bytes(first_rows.num_rows * row_bytes, poison_byte);
+  for (int row = 0; row < first_rows.num_rows; ++row) {
+    convert(first_rows[row], DType::fp32, &bytes[row * row_bytes], matrix.dtype, first_rows.num_columns);
+  }
+  write(static_cast<std::byte*>(matrix.data), bytes);
 }
 
 HostMatrix Device::read(const Matrix& matrix) {
@@ -200,6 +271,30 @@ HostMatrix Device::read(const Matrix& matrix) {
     }
   }
   return values;
+}
+
+QuantizedRows Device::quantized(const CopySpec& copy, int num_rows, int num_columns) {
+  if (copy.codes == InputCodes::none) return {};
+  return {matrix(copy.codes == InputCodes::fp8 ? DType::fp8 : DType::int8, num_rows, num_columns),
+          reinterpret_cast<float*>(allocate((num_rows + num_guard_rows) * sizeof(float))), copy.fixed_scale,
+          copy.keep_plain};
+}
+
+HostCopy Device::read(const QuantizedRows& rows, int num_rows) {
+  HostCopy copy{rows.codes.dtype, first_rows(read(rows.codes), num_rows), std::vector(num_rows, rows.fixed_scale)};
+  EXPECT_TRUE(finite_rows(copy.codes, num_rows));
+  EXPECT_TRUE(is_poison(rows.scales + rows.codes.num_rows, num_guard_rows * sizeof(float)));
+  if (rows.fixed_scale != 0 || num_rows == 0) return copy;
+  copy.scales = read(rows.scales, num_rows);
+  for (int row = 0; row < num_rows; ++row) {
+    float largest = 0;
+    for (int i = 0; i < copy.codes.num_columns; ++i) largest = std::max(largest, std::abs(copy.codes[row][i]));
+    const bool is_full = largest == (copy.dtype == DType::fp8 ? max_fp8 : 127);
+    if (is_full ? copy.scales[row] > 0 : largest == 0 && copy.scales[row] == 1) continue;
+    ADD_FAILURE() << "row " << row << " has the scale " << copy.scales[row] << ", and codes up to " << largest;
+    break;
+  }
+  return copy;
 }
 
 Weight Device::weight(int num_outputs, int num_inputs, bool gated) {
@@ -227,9 +322,11 @@ Batch Device::batch(const StepSpec& step) {
           .tokens = array(flat.tokens),
           .pages = array(flat.pages),
           .positions = integers(flat.tokens.size()),
-          .slots = integers(flat.tokens.size()),
+          .slots = integers(flat.tokens.size() * step.num_page_groups),
           .sampled_from = integers(flat.samples.size()),
-          .rows = array(std::vector<RowState>(workload_.limits.max_slices))};
+          .rows = array(std::vector<RowState>(workload_.limits.max_slices)),
+          .num_page_groups = step.num_page_groups,
+          .token_slices = integers(flat.tokens.size())};
 }
 
 void Device::rewrite(const Batch& batch, const StepSpec& step) {

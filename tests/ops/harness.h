@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "base/random.h"
@@ -34,6 +35,9 @@ struct Expected {
     return {value, error + roundoff(dtype) * (std::abs(value) + error) + underflow};
   }
 };
+
+// To the nearest value of the type; fp8 and int8 saturate.
+float rounded(double value, DType dtype);
 
 testing::AssertionResult matches(float actual, Expected expected, int row, int column);
 
@@ -72,7 +76,10 @@ struct SliceSpec {
   int32_t row = 0;
   int32_t position = 0;
   std::vector<int32_t> tokens;
-  std::vector<int32_t> pages;  // left out where no cache is involved
+  std::vector<int32_t> pages;  // [page][group]; left out where no cache is involved
+  int32_t adapter = no_adapter;
+  int32_t prefix_keys = 0;
+  int32_t long_context = 0;
 };
 
 // Padding is added to reach the `padded_` counts.
@@ -83,6 +90,29 @@ struct StepSpec {
   int32_t padded_slices = 0;
   int32_t padded_samples = 0;
   bool single_tokens = false;
+  int32_t num_page_groups = 1;
+};
+
+// Which quantized copy of its result an operation is asked for.
+struct CopySpec {
+  InputCodes codes = InputCodes::none;
+  float fixed_scale = 0;
+  bool keep_plain = false;
+};
+
+// Each type with each row's own scale and with a fixed one that saturates values past `limit`, and with and without
+// the plain rows.
+std::vector<CopySpec> every_copy(float limit);
+std::string describe(const CopySpec& copy);
+
+// QuantizedRows as they were read back.
+struct HostCopy {
+  DType dtype = DType::fp8;
+  HostMatrix codes;
+  std::vector<float> scales;  // of each row, even if fixed
+
+  // Whether the code is the nearest one to some value within the bounds.
+  testing::AssertionResult matches(Expected expected, int row, int column) const;
 };
 
 // A back end and the memory that a test takes from it. Every byte starts as 0xff, a NaN in each floating type.
@@ -92,6 +122,7 @@ class Device {
 
   Backend* operator->() const { return backend_.get(); }
   DType dtype() const { return workload_.dtype; }
+  bool is_gpu() const { return is_gpu_; }
   DType activation_dtype() const { return backend_->activation_dtype(dtype()); }
   const Workload& workload() const { return workload_; }
 
@@ -126,7 +157,13 @@ class Device {
   // Matrices have poison after each row and after the last one. Reading one fails the test if that has changed.
   Matrix matrix(DType dtype, int num_rows, int num_columns);
   Matrix matrix(DType dtype, const HostMatrix& values);
+  void write(const Matrix& matrix, const HostMatrix& first_rows);
   HostMatrix read(const Matrix& matrix);
+
+  // Has no data if none is asked for. Reading fails the test unless each of the first rows is finite and, if it has a
+  // scale of its own, reaches the largest code or is all 0.
+  QuantizedRows quantized(const CopySpec& copy, int num_rows, int num_columns);
+  HostCopy read(const QuantizedRows& rows, int num_rows);
 
   Weight weight(int num_outputs, int num_inputs, bool gated = false);
   Weight weight(const HostMatrix& values, bool gated = false);
@@ -138,9 +175,25 @@ class Device {
 
  private:
   std::unique_ptr<Backend> backend_;
+  bool is_gpu_ = backend_->info().is_gpu;
   Workload workload_;
   Buffer scratch_;
   std::vector<Buffer> buffers_;
+};
+
+// An operation's result: its plain rows, its quantized copy, or both. Only the first `num_rows` are looked at.
+class Result {
+ public:
+  Result(Device& device, const Matrix& out, const QuantizedRows& quantized, int num_rows);
+
+  // The copy may come from the exact value, or from its rounding to the plain type.
+  testing::AssertionResult matches(Expected unrounded, int row, int column) const;
+  testing::AssertionResult same_bits(const Result& other) const;
+
+ private:
+  DType dtype_;
+  HostMatrix plain_;
+  HostCopy copy_;
 };
 
 struct Target {

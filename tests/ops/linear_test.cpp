@@ -1,139 +1,26 @@
 // `linear`, and the ways in which a weight gets its values.
 #include <algorithm>
-#include <functional>
-#include <numbers>
 
 #include "base/format.h"
-#include "ops/harness.h"
+#include "ops/linear_check.h"
 
 namespace tessera::conformance {
 namespace {
 
-struct LinearCase {
-  int num_rows = 0;
-  int num_outputs = 0;
-  int num_inputs = 0;
-  bool bias = false;
-  Activation activation = Activation::none;
-  bool gated = false;
-  bool fp32_out = false;
-  float deviation = 1;  // of the input, and about that of the products
-  int block = 1;        // one entry of each block x block piece of the output is compared
-};
+constexpr Quantization fp8{Codes::fp8, InputCodes::fp8};
+constexpr Quantization fp8_blocks{Codes::fp8, InputCodes::fp8, false, 128};
+constexpr Quantization int8{Codes::int8, InputCodes::int8};
+constexpr Quantization w8a16{Codes::int8, InputCodes::none};
+constexpr Quantization w4a16{Codes::int4, InputCodes::none, true, 128};
+constexpr Quantization w4a8{Codes::int4, InputCodes::fp8, true, 128};
 
-using WeightRow = std::function<std::vector<float>(int)>;
+// One for each of the kernels that a back end is likely to have.
+constexpr Quantization quantized_kinds[] = {fp8, fp8_blocks, int8, w8a16, w4a16, w4a8};
+constexpr Quantization all_kinds[] = {{}, fp8, fp8_blocks, int8, w8a16, w4a16, w4a8};
 
-Expected dot(const float* in, const std::vector<float>& weights, double bias) {
-  double sum = bias;
-  double magnitude = std::abs(bias);
-  for (size_t i = 0; i < weights.size(); ++i) {
-    const double term = double{in[i]} * weights[i];
-    sum += term;
-    magnitude += std::abs(term);
-  }
-  return {sum, sum_error(std::ssize(weights)) * magnitude};
-}
-
-// Each activation is x times a factor in [0, 1], which may be as coarse as the activation type. No slope exceeds 1.13.
-Expected activate(Expected in, Activation activation, DType dtype) {
-  const double x = in.value;
-  const double error = 1.13 * in.error + std::abs(x) * (roundoff(dtype) + 0x1p-22);
-  switch (activation) {
-    case Activation::none:
-      break;
-    case Activation::silu:
-      return {x / (1 + std::exp(-x)), error};
-    case Activation::gelu_tanh:
-      return {x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))), error};
-    case Activation::gelu_erf:
-      return {x / 2 * std::erfc(-x / std::numbers::sqrt2), error};
-  }
-  return in;
-}
-
-Expected multiply(Expected a, Expected b) {
-  return {a.value * b.value, a.error * (std::abs(b.value) + b.error) + b.error * std::abs(a.value)};
-}
-
-// One index from each block, the last index among them.
-std::vector<int> one_of_each_block(Random& random, int count, int block) {
-  std::vector<int> indices;
-  for (int first = 0; first < count; first += block) {
-    indices.push_back(first + block < count ? first + random.below(block) : count - 1);
-  }
-  return indices;
-}
-
-void check_linear(Device& device, const LinearCase& c, const Weight& weight, const WeightRow& weight_row) {
-  SCOPED_TRACE(format_text("{} rows, {} outputs, {} inputs, bias {}, activation {}, gated {}, fp32 out {}", c.num_rows,
-                           c.num_outputs, c.num_inputs, c.bias, static_cast<int>(c.activation), c.gated, c.fp32_out));
-  Random random(c.num_rows);
-  const DType dtype = device.activation_dtype();
-  const int width = c.gated ? c.num_outputs / 2 : c.num_outputs;
-  const HostMatrix in = random_matrix(random, c.num_rows, c.num_inputs, c.deviation, dtype);
-  const std::vector<float> bias = random.values(c.num_outputs, c.bias ? 1 : 0);
-  const Linear op{.in = device.matrix(dtype, in),
-                  .weight = weight,
-                  .bias = c.bias ? device.array(bias) : nullptr,
-                  .activation = c.activation,
-                  .out = device.matrix(c.fp32_out ? DType::fp32 : dtype, c.num_rows, width)};
-  device->linear(op);
-  const HostMatrix out = device.read(op.out);
-  ASSERT_TRUE(finite_rows(out, c.num_rows));
-  for (const int column : one_of_each_block(random, width, c.block)) {
-    const std::vector<float> first = weight_row(column);
-    const std::vector<float> second = c.gated ? weight_row(width + column) : std::vector<float>{};
-    for (const int row : one_of_each_block(random, c.num_rows, c.block)) {
-      Expected expected = activate(dot(in[row], first, bias[column]), c.activation, dtype);
-      if (c.gated) expected = multiply(expected, dot(in[row], second, bias[width + column]));
-      ASSERT_TRUE(matches(out[row][column], expected.rounded_to(op.out.dtype), row, column));
-    }
-  }
-  device->linear(op);
-  ASSERT_TRUE(same_bits(device.read(op.out), out)) << "on the second run";
-}
-
-WeightRow rows_of(const HostMatrix& values) {
-  return [&values](int row) { return std::vector(values[row], values[row] + values.num_columns); };
-}
-
-std::vector<float> rounded(std::vector<float> values, DType dtype) {
-  std::vector<std::byte> narrow(values.size() * size_of(dtype));
-  convert(values.data(), DType::fp32, narrow.data(), dtype, std::ssize(values));
-  convert(narrow.data(), dtype, values.data(), DType::fp32, std::ssize(values));
-  return values;
-}
-
-void check_packed(Device& device, LinearCase c, const std::vector<int>& row_counts) {
-  Random random(c.num_outputs);
-  const HostMatrix values =
-      random_matrix(random, c.num_outputs, c.num_inputs, 1 / std::sqrt(c.num_inputs), device.dtype());
-  const Weight weight = device.weight(values, c.gated);
-  for (const int num_rows : row_counts) {
-    c.num_rows = num_rows;
-    if (!testing::Test::HasFailure()) check_linear(device, c, weight, rows_of(values));
-  }
-  device.release();
-}
-
-void check_randomized(Device& device, LinearCase c, const std::vector<int>& row_counts) {
-  constexpr uint64_t seed = 0x1234'5678'9abc'def0;
-  const float deviation = 1 / std::sqrt(c.num_inputs);
-  const Weight weight = device.weight(c.num_outputs, c.num_inputs, c.gated);
-  device->randomize(weight, seed, deviation);
-  std::vector<std::vector<float>> known(c.num_outputs);
-  const auto weight_row = [&](int row) {
-    if (known[row].empty()) {
-      for (int i = 0; i < c.num_inputs; ++i) known[row].push_back(random_weight(seed, row, i, deviation));
-      known[row] = rounded(known[row], device.dtype());
-    }
-    return known[row];
-  };
-  for (const int num_rows : row_counts) {
-    c.num_rows = num_rows;
-    if (!testing::Test::HasFailure()) check_linear(device, c, weight, weight_row);
-  }
-  device.release();
+// The GPU has a kernel for each height of tile. The CPU has few, and nine of its paths and types to get through.
+std::vector<int> tile_rows(const Device& device) {
+  return device.is_gpu() ? std::vector{1, 16, 17, 33, 100, 129, 300} : std::vector{1, 19};
 }
 
 std::vector<int> ragged_rows() { return {1, 2, 7, 8, 9, 16, 17, 33, 64, 65, 128, 129, 200, 256, 257, 700, 2100}; }
@@ -194,12 +81,18 @@ TEST_P(CpuOps, LinearTakesOddShapes) {
 }
 
 // Packs from an odd address with loose strides, in pieces that come out of order and straddle the gates' end.
-void check_packing(Device& device, DType source_dtype, bool transposed, bool gated) {
+void check_packing(Device& device, DType source_dtype, bool transposed, bool gated, const Quantization& how = {}) {
   SCOPED_TRACE(format_text("from {}, transposed {}", name_of(source_dtype), transposed));
   constexpr int num_outputs = 208;
-  constexpr int num_inputs = 72;
+  constexpr int num_inputs = 136;
   Random random(1);
   HostMatrix values = random_matrix(random, num_outputs, num_inputs, 0.1f, source_dtype);
+  // Rows with no range, and with ranges to one side of 0.
+  for (int i = 0; i < num_inputs; ++i) {
+    values[3][i] = 0;
+    values[4][i] = std::abs(values[4][i]);
+    values[5][i] = -std::abs(values[5][i]);
+  }
   const int64_t row_stride = transposed ? 1 : num_inputs + 3;
   const int64_t column_stride = transposed ? num_outputs + 5 : 1;
   std::vector<std::byte> source(1 + (num_outputs + 5) * (num_inputs + 3) * size_of(source_dtype));
@@ -209,17 +102,19 @@ void check_packing(Device& device, DType source_dtype, bool transposed, bool gat
   for (int row = 0; row < num_outputs; ++row) {
     for (int i = 0; i < num_inputs; ++i) convert(&values[row][i], DType::fp32, at(row, i), source_dtype, 1);
   }
-  const Weight weight = device.weight(num_outputs, num_inputs, gated);
+  const LinearCase c{.num_rows = 3,
+                     .num_outputs = num_outputs,
+                     .num_inputs = num_inputs,
+                     .activation = gated ? Activation::silu : Activation::none,
+                     .gated = gated,
+                     .quantization = how};
+  const Weight weight = weight_for(device, c);
   for (const auto& [first, end] : {std::pair{131, 208}, {0, 1}, {38, 131}, {1, 38}}) {
     device->pack_rows(weight, first, {at(first, 0), source_dtype, end - first, row_stride, column_stride});
   }
   std::ranges::fill(source, std::byte{0xff});
-  values.values = rounded(values.values, device.dtype());
-  const Activation activation = gated ? Activation::silu : Activation::none;
-  check_linear(
-      device,
-      {.num_rows = 9, .num_outputs = num_outputs, .num_inputs = num_inputs, .activation = activation, .gated = gated},
-      weight, rows_of(values));
+  check_linear(device, c, weight,
+               [&](int row) { return stored_row(device, weight, std::vector(values[row], values[row] + num_inputs)); });
 }
 
 TEST_P(Ops, WeightsPackInPiecesFromAnyLayoutAndType) {
@@ -234,6 +129,174 @@ TEST_P(Ops, RandomizedWeightsFollowTheirFormula) {
   check_randomized(device(), {.num_outputs = 1001, .num_inputs = 72, .fp32_out = true}, {3});
   check_randomized(device(), {.num_outputs = 2 * 72, .num_inputs = 136, .activation = Activation::silu, .gated = true},
                    {3});
+}
+
+TEST_P(Ops, LinearAddsAnAddendBeforeItsActivation) {
+  for (const Quantization& how : all_kinds) {
+    for (const bool gated : {false, true}) {
+      check_packed(device(),
+                   {.num_outputs = 2 * 72,
+                    .num_inputs = 136,
+                    .bias = !gated,
+                    .activation = Activation::silu,
+                    .gated = gated,
+                    .block = 2,
+                    .quantization = how,
+                    .addend = true},
+                   tile_rows(device()));
+    }
+  }
+}
+
+TEST_P(Ops, LinearCapsLogits) {
+  for (const float deviation : {0.01f, 10.f, 1000.f}) {
+    check_packed(device(),
+                 {.num_outputs = 131, .num_inputs = 72, .fp32_out = true, .deviation = deviation, .soft_cap = 30},
+                 tile_rows(device()));
+  }
+}
+
+// Every group size leaves a short last group, and the inputs pass the CPU's block of depth.
+void check_mode(Device& device, Quantization how, const std::vector<int>& group_sizes, bool zero_points) {
+  LinearCase c{.num_outputs = 136, .num_inputs = 328, .block = 7, .quantization = how};
+  check_packed(device, c, device.is_gpu() ? ragged_rows() : std::vector{2, 3, 4, 5, 6, 7, 8, 9, 150});
+  check_packed(device, {.num_outputs = 8, .num_inputs = 8, .quantization = how}, {1, 33});
+  for (const int group_size : group_sizes) {
+    c = {.num_outputs = 72, .num_inputs = 1032, .bias = true, .block = 3, .quantization = how};
+    c.quantization.group_size = group_size;
+    for (const bool is_second : {false, true}) {
+      c.quantization.zero_points = zero_points && is_second;
+      c.fixed_input_scale = is_second;
+      check_packed(device, c, tile_rows(device));
+    }
+  }
+  c = {.num_outputs = 2 * 200,
+       .num_inputs = 136,
+       .bias = true,
+       .activation = Activation::silu,
+       .gated = true,
+       .block = 3,
+       .quantization = how};
+  check_packed(device, c, tile_rows(device));
+  c = {.num_outputs = 37, .num_inputs = 4104, .fp32_out = true, .quantization = how};
+  check_packed(device, c, {1, 5});
+}
+
+TEST_P(Ops, QuantizedLinearRunsFp8) { check_mode(device(), fp8, {0}, false); }
+TEST_P(Ops, QuantizedLinearRunsFp8Blocks) { check_mode(device(), fp8_blocks, {128, 256}, false); }
+TEST_P(Ops, QuantizedLinearRunsInt8) { check_mode(device(), int8, {0}, false); }
+TEST_P(Ops, QuantizedLinearRunsW8A16) { check_mode(device(), w8a16, {0, 32, 64, 96, 128, 256}, true); }
+TEST_P(Ops, QuantizedLinearRunsW4A16) { check_mode(device(), w4a16, {0, 32, 64, 96, 128, 256}, true); }
+TEST_P(Ops, QuantizedLinearRunsW4A8) { check_mode(device(), w4a8, {0, 128, 256}, true); }
+
+TEST_P(Ops, QuantizedLinearRunsOrRefusesW4A8InSmallGroups) {
+  for (const int group_size : {32, 64, 192}) {
+    const LinearCase c{
+        .num_outputs = 72, .num_inputs = 328, .quantization = {Codes::int4, InputCodes::fp8, true, group_size}};
+    if (device().is_gpu()) {
+      EXPECT_THROW(weight_for(device(), c), Error);
+    } else {
+      check_packed(device(), c, {3});
+    }
+  }
+}
+
+TEST_P(CpuOps, QuantizedLinearTakesOddShapes) {
+  for (const Quantization& how : quantized_kinds) {
+    check_packed(device(), {.num_outputs = 37, .num_inputs = 13, .bias = true, .quantization = how}, {1, 13});
+  }
+}
+
+TEST_P(CpuOps, QuantizedLinearRefusesWhatNoModeDescribes) {
+  for (const Quantization& how : {Quantization{Codes::int4, InputCodes::none, false, 16},
+                                  {Codes::int4, InputCodes::int8},
+                                  {Codes::int8, InputCodes::int8, false, 128},
+                                  {Codes::int8, InputCodes::int8, true},
+                                  {Codes::fp8, InputCodes::fp8, true}}) {
+    EXPECT_THROW(weight_for(device(), {.num_outputs = 8, .num_inputs = 256, .quantization = how}), Error);
+  }
+}
+
+// Instructions that add pairs of products in 16 bits saturate on these.
+TEST_P(Ops, QuantizedLinearSumsTheLargestCodes) {
+  constexpr int depth = 1056;
+  for (const Quantization& how : {int8, w8a16, Quantization{Codes::int4}}) {
+    const bool takes_codes = how.input == InputCodes::int8;
+    const float factors[] = {takes_codes ? -128.f : -127.f, 127};
+    const int numbers[] = {how.codes == Codes::int4 ? -8 : -128, how.codes == Codes::int4 ? 7 : 127};
+    std::vector<uint8_t> codes(8 * depth);
+    for (int i = 0; i < 8 * depth; ++i) codes[i] = numbers[i / depth % 2] + (how.codes == Codes::int4 ? 8 : 0);
+    HostMatrix in{2, depth};
+    for (int i = 0; i < 2 * depth; ++i) in.values[i] = factors[i / depth];
+    const Linear op{.in = device().matrix(device().activation_dtype(), in),
+                    .weight = weight_for(device(), {.num_outputs = 8, .num_inputs = depth, .quantization = how}),
+                    .out = device().matrix(DType::fp32, 2, 8),
+                    .quantized_in = {.codes = device().matrix(DType::int8, in), .fixed_scale = 1}};
+    device()->pack_codes(op.weight, 0, {codes.data(), std::vector(8, 1.f).data(), nullptr, 8});
+    device()->linear(op);
+    const HostMatrix out = device().read(op.out);
+    for (int i = 0; i < 16; ++i) {
+      const double sum = double{factors[i / 8]} * numbers[i % 2] * depth;
+      ASSERT_TRUE(matches(out.values[i], {sum, sum_error(depth) * std::abs(sum)}, i / 8, i % 8));
+    }
+  }
+}
+
+TEST_P(Ops, QuantizedWeightsRoundPlainAndRandomRows) {
+  std::vector<Quantization> kinds(std::begin(quantized_kinds), std::end(quantized_kinds));
+  kinds.insert(kinds.end(), {{Codes::int8, InputCodes::none, true, 64}, {Codes::int4, InputCodes::none, false, 32}});
+  for (const Quantization& how : kinds) {
+    check_packing(device(), DType::bf16, false, true, how);
+    check_packing(device(), DType::fp32, true, false, how);
+    check_randomized(device(), {.num_outputs = 72, .num_inputs = 136, .quantization = how, .expert_shares = {1, 1}},
+                     {4});
+  }
+}
+
+TEST_P(Ops, LinearMakesAQuantizedCopy) {
+  for (const CopySpec& copy : every_copy(1.5f)) {
+    const Quantization how = copy.codes == InputCodes::fp8 ? fp8 : int8;
+    check_packed(device(), {.num_outputs = 136, .num_inputs = 72, .bias = true, .copy = copy}, tile_rows(device()));
+    check_packed(device(),
+                 {.num_outputs = 2 * 200,
+                  .num_inputs = 136,
+                  .activation = Activation::silu,
+                  .gated = true,
+                  .block = 2,
+                  .quantization = how,
+                  .copy = copy},
+                 tile_rows(device()));
+  }
+  check_packed(device(), {.num_outputs = 18440, .num_inputs = 8, .copy = {InputCodes::int8}}, {2});
+}
+
+TEST_P(Ops, LinearReadsItsInputsInAnOrder) {
+  for (const Quantization& how : all_kinds) {
+    check_packed(device(),
+                 {.num_outputs = 72, .num_inputs = 1032, .block = 3, .quantization = how, .input_order = true},
+                 tile_rows(device()));
+  }
+}
+
+TEST_P(Ops, LinearGivesEachExpertItsOwnRows) {
+  const std::vector<int> uneven{0, 1, 30, 0, 0, 4, 9, 0};
+  std::vector<int> many(128);
+  for (int i = 0; i < 128; ++i) many[i] = i * i % 5;
+  for (const Quantization& how : all_kinds) {
+    LinearCase c{.num_outputs = 72, .num_inputs = 136, .block = 3, .quantization = how, .expert_shares = uneven};
+    check_packed(device(), c, device().is_gpu() ? std::vector{1, 2, 16, 60, 250, 900, 2100} : std::vector{1, 130});
+    c.num_outputs = 2 * 72;
+    c.gated = true;
+    c.activation = Activation::silu;
+    c.copy = {how.input, how.group_size == 0 ? 0 : 0.01f};
+    check_packed(device(), c, tile_rows(device()));
+    check_packed(device(), {.num_outputs = 16, .num_inputs = 40, .quantization = how, .expert_shares = many}, {8, 100});
+  }
+}
+
+// More rows than the CPU rounds at a time, with an expert on both sides of the cut.
+TEST_P(CpuOps, QuantizedLinearTakesManyRows) {
+  check_packed(device(), {.num_outputs = 8, .num_inputs = 8, .quantization = int8, .expert_shares = {2, 1}}, {2600});
 }
 
 TEST_P(GpuOps, LargeLinearProjectsQkv) {
@@ -257,6 +320,56 @@ TEST_P(GpuOps, LargeLinearMakesLogits) {
 // 17 x 25 tiles of 128 x 256: more than three for each of an H100's 132 multiprocessors.
 TEST_P(GpuOps, LargeLinearGivesEachBlockSeveralTiles) {
   check_randomized(device(), {.num_outputs = 6152, .num_inputs = 328, .bias = true, .block = 16}, {2100});
+}
+
+void check_large(Device& device, const Quantization& how) {
+  check_randomized(device, {.num_outputs = 6144, .num_inputs = 4096, .block = 64, .quantization = how},
+                   {1, 32, 64, 128, 256, 700});
+  check_randomized(device, {.num_outputs = 4096, .num_inputs = 14336, .block = 64, .quantization = how}, {1, 40, 129});
+  check_randomized(device,
+                   {.num_outputs = 28672,
+                    .num_inputs = 4096,
+                    .activation = Activation::silu,
+                    .gated = true,
+                    .block = 64,
+                    .quantization = how,
+                    .copy = {how.input}},
+                   {16, 200});
+  check_packed(device,
+               {.num_outputs = 6152,
+                .num_inputs = 328,
+                .bias = true,
+                .block = 32,
+                .quantization = how,
+                .fixed_input_scale = true,
+                .copy = {how.input, 0.01f}},
+               {1100});
+}
+
+TEST_P(GpuOps, LargeQuantizedLinearRunsFp8) { check_large(device(), fp8); }
+TEST_P(GpuOps, LargeQuantizedLinearRunsFp8Blocks) { check_large(device(), fp8_blocks); }
+TEST_P(GpuOps, LargeQuantizedLinearRunsInt8) { check_large(device(), int8); }
+TEST_P(GpuOps, LargeQuantizedLinearRunsW8A16) { check_large(device(), w8a16); }
+TEST_P(GpuOps, LargeQuantizedLinearRunsW4A16) { check_large(device(), w4a16); }
+TEST_P(GpuOps, LargeQuantizedLinearRunsW4A8) { check_large(device(), w4a8); }
+
+// More codes than go to the device in one piece, in a depth that no group of 128 divides.
+TEST_P(GpuOps, LargeQuantizedWeightsPackFromCodes) {
+  check_packed(device(), {.num_outputs = 2560, .num_inputs = 10944, .block = 16, .quantization = w4a16}, {3});
+}
+
+TEST_P(GpuOps, LargeLinearRunsExperts) {
+  for (const Quantization& how : all_kinds) {
+    check_randomized(device(),
+                     {.num_outputs = 1536,
+                      .num_inputs = 1024,
+                      .activation = Activation::silu,
+                      .gated = true,
+                      .block = 48,
+                      .quantization = how,
+                      .expert_shares = {3, 0, 1, 20, 7, 7, 0, 12}},
+                     {8, 300, 2100});
+  }
 }
 
 }  // namespace
