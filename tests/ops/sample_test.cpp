@@ -1,18 +1,13 @@
-// The operations on logits. Each draw, and each score, must lie where the float64 distribution puts it.
+// Sampling. Each draw must lie where the float64 distribution puts it, and many must pass a chi-squared test.
 #include <algorithm>
 #include <limits>
 #include <numeric>
 
 #include "base/format.h"
-#include "ops/harness.h"
+#include "ops/sample_support.h"
 
 namespace tessera::conformance {
 namespace {
-
-// In probability: the room for fp32 exponentials and sums.
-constexpr double tolerance = 2e-5;
-
-using Logits = std::vector<float>;
 
 struct Draw {
   const Logits* logits = nullptr;
@@ -50,7 +45,8 @@ std::vector<int32_t> run_draws(Device& device, const std::vector<Draw>& draws, s
   tokens.resize(count);
   for (int i = 0; i < count; ++i) {
     const SliceSpec& slice = step.slices[slice_of[i]];
-    new_positions.push_back(slice.position + static_cast<int32_t>(slice.tokens.size()));
+    new_positions.push_back(slice.position + static_cast<int32_t>(slice.tokens.size()) - draws[i].options.back);
+    if (draws[i].options.back > 0) continue;
     expected_rows[slice.row] = {tokens[i] == non_finite_token ? 0 : tokens[i], new_positions.back()};
   }
   const std::vector<RowState> rows = device.read(op.batch.rows, count + 2);
@@ -67,7 +63,7 @@ std::vector<int32_t> run_draws(Device& device, const std::vector<Draw>& draws) {
   return run_draws(device, draws, new_positions);
 }
 
-// The tolerance blurs top_p's boundary, so a draw is held between the fewest and the most tokens that may be kept.
+// The tolerance blurs the boundaries, so a draw is held between the fewest and the most tokens that may be kept.
 testing::AssertionResult is_fair(int32_t token, const Draw& draw, const Logits& descending, int32_t position) {
   const Logits& logits = *draw.logits;
   const SampleRow& options = draw.options;
@@ -83,8 +79,12 @@ testing::AssertionResult is_fair(int32_t token, const Draw& draw, const Logits& 
     if (options.top_p >= 1 || top_p >= 1) return lowest_of_top_k;
     return descending[std::ranges::lower_bound(running, top_p * running.back()) - running.begin()];
   };
-  const float strict = lowest_kept(options.top_p - tolerance);
-  const float loose = lowest_kept(options.top_p + tolerance);
+  const auto lowest_likely = [&](double min_p) {
+    return *std::prev(std::ranges::partition_point(descending, [&](float logit) { return weight(logit) >= min_p; }));
+  };
+  const float strict =
+      std::max(lowest_kept(options.top_p - tolerance), lowest_likely(std::min(options.min_p * (1 + tolerance), 1.0)));
+  const float loose = std::max(lowest_kept(options.top_p + tolerance), lowest_likely(options.min_p * (1 - tolerance)));
   if (logits[token] < loose || weight(logits[token]) == 0) {
     return testing::AssertionFailure() << "token " << token << " with logit " << logits[token] << " cannot be drawn";
   }
@@ -122,19 +122,9 @@ void check_draws(Device& device, const Logits& logits, const std::vector<SampleR
   for (size_t i = 0; i < draws.size(); ++i) {
     const SampleRow& options = draws[i].options;
     ASSERT_TRUE(is_fair(tokens[i], draws[i], descending, positions[i]))
-        << format_text("sample {}: vocabulary {}, temperature {}, top_k {}, top_p {}", i, logits.size(),
-                       options.temperature, options.top_k, options.top_p);
+        << format_text("sample {}: vocabulary {}, temperature {}, top_k {}, top_p {}, min_p {}", i, logits.size(),
+                       options.temperature, options.top_k, options.top_p, options.min_p);
   }
-}
-
-// Bell-shaped, so that a few tokens hold much of the probability and the tail is long.
-Logits bell_logits(int vocabulary, float mean) {
-  Random random(vocabulary);
-  Logits logits(vocabulary, mean);
-  for (float& logit : logits) {
-    for (int i = 0; i < 4; ++i) logit += random.value(1.5f, DType::fp32);
-  }
-  return logits;
 }
 
 std::vector<SampleRow> usual_settings() {
@@ -149,7 +139,11 @@ std::vector<SampleRow> usual_settings() {
           {.temperature = 3, .top_p = 0.999f},
           {.temperature = 1, .top_p = 1e-9f},
           {.temperature = 0.8f, .top_k = 40, .top_p = 0.8f},
-          {.temperature = 4, .top_k = 4, .top_p = 0.5f}};
+          {.temperature = 4, .top_k = 4, .top_p = 0.5f},
+          {.temperature = 1, .top_k = 700, .top_p = 0.99f, .back = 1},
+          {.temperature = 1.3f, .min_p = 0.05f},
+          {.temperature = 1, .min_p = 1},
+          {.temperature = 2, .top_k = 30, .top_p = 0.9f, .min_p = 0.3f}};
 }
 
 TEST_P(Ops, GreedySamplingTakesTheLowestOfTiedIds) {
@@ -235,113 +229,179 @@ TEST_P(Ops, SamplingNeverDrawsABannedToken) {
   EXPECT_TRUE(token >= 0 && token < 70) << token;
 }
 
-TEST_P(Ops, AddToLogitsChangesOnlyTheNamedLogits) {
-  Random random(1);
-  for (const int count : {1, 5000}) {
-    HostMatrix expected = random_matrix(random, 7, 1001, 5, DType::fp32);
-    const Matrix logits = device().matrix(DType::fp32, expected);
-    std::vector<LogitDelta> deltas;
-    for (const int32_t index : random.permutation(7 * 1001)) {
-      deltas.push_back({index / 1001, index % 1001, random.value(50, DType::fp32)});
-    }
-    for (const auto& [row, token, amount] : std::span(deltas).first(count)) expected[row][token] += amount;
-    device()->add_to_logits({.logits = logits, .deltas = device().array(deltas), .num_deltas = count});
-    EXPECT_TRUE(same_bits(device().read(logits), expected));
-  }
+// More large logits than a GPU's shortlist holds, all in the shares of a few of its threads.
+TEST_P(Ops, SamplingTakesLargeLogitsThatRecurAtAStride) {
+  Logits logits = bell_logits(128256, 0);
+  for (size_t id = 0; id < logits.size(); ++id) logits[id] = logits[id] / 8 + (id % 4096 < 160 ? 8.f : 0.f);
+  check_draws(device(), logits, {{.temperature = 1, .top_k = 50}, {.temperature = 1, .top_k = 900, .top_p = 0.5f}}, 2);
 }
 
-TEST_P(Ops, MaskLogitsBansClearBitsButKeepsWhatIsNotFinite) {
-  constexpr float infinity = std::numeric_limits<float>::infinity();
-  Random random(2);
-  for (const int vocabulary : {5, 64, 1001, 50257}) {
-    HostMatrix expected = random_matrix(random, 6, vocabulary, 5, DType::fp32);
-    std::ranges::copy(Logits{infinity, -infinity, std::numeric_limits<float>::quiet_NaN()}, expected[4]);
-    const Matrix logits = device().matrix(DType::fp32, expected);
-    const std::vector<int32_t> rows{4, 0, 5, 2};  // nothing is allowed, then everything, then some
-    const int num_words = ceil_div(vocabulary, 32);
-    std::vector<uint32_t> masks(rows.size() * num_words);
-    for (int i = 0; i < std::ssize(rows); ++i) {
-      for (int id = 0; id < vocabulary; ++id) {
-        if (i == 1 || (i > 1 && random.below(i) == 0)) {
-          masks[i * num_words + id / 32] |= 1u << id % 32;
-        } else if (std::isfinite(expected[rows[i]][id])) {
-          expected[rows[i]][id] = banned_logit;
-        }
+using Probabilities = std::vector<double>;
+
+Probabilities normalized(Probabilities weights) {
+  const double total = std::reduce(weights.begin(), weights.end());
+  for (double& weight : weights) weight /= total;
+  return weights;
+}
+
+// For logits without ties.
+Probabilities probabilities(const Logits& logits, const SampleRow& options) {
+  std::vector<int32_t> ids(logits.size());
+  std::iota(ids.begin(), ids.end(), 0);
+  std::ranges::sort(ids, std::greater{}, [&](int32_t id) { return logits[id]; });
+  if (options.top_k > 0) ids.resize(std::min<size_t>(options.top_k, ids.size()));
+  Probabilities all(logits.size());
+  for (const int32_t id : ids) all[id] = std::exp((double{logits[id]} - logits[ids[0]]) / options.temperature);
+  all = normalized(all);
+  double before = 0;
+  for (const int32_t id : ids) {
+    const bool kept = (options.top_p == 1 || before < options.top_p) && all[id] >= options.min_p * all[ids[0]];
+    before += all[id];
+    if (!kept) all[id] = 0;
+  }
+  return normalized(all);
+}
+
+// Many draws from one row, at position 1. Each has its own seed.
+std::vector<int32_t> draw_each(Device& device, const Logits& logits, const Logits& guess, std::vector<SampleRow> rows) {
+  const auto count = static_cast<int32_t>(rows.size());
+  for (int32_t i = 0; i < count; ++i) {
+    rows[i].slice = 0;
+    rows[i].back = 1;
+    rows[i].seed = i;
+    rows[i].draft_row = 1;
+  }
+  const Sample op{.logits = device.matrix(DType::fp32, stacked(std::vector(count, logits))),
+                  .batch = device.batch({.slices = {{.tokens = {0, 0}}}, .samples = rows}),
+                  .out = device.array(std::vector<int32_t>(count)),
+                  .draft_logits = device.matrix(DType::fp32, stacked({logits, guess}))};
+  device->sample(op);
+  std::vector<int32_t> tokens = device.read(op.out, count);
+  device.release();
+  return tokens;
+}
+
+// Row i's draft is drawn from `from` with the seed and position that the row itself will have, as a caller's may be.
+std::vector<SampleRow> with_drafts(const SampleRow& options, Probabilities from, int count) {
+  std::partial_sum(from.begin(), from.end(), from.begin());
+  std::vector<SampleRow> rows(count, options);
+  for (int i = 0; i < count; ++i) {
+    rows[i].draft = static_cast<int32_t>(std::ranges::upper_bound(from, random_unit(i, 0, 1)) - from.begin());
+  }
+  return rows;
+}
+
+Logits guess_at(Logits logits) {
+  Random random(7);
+  for (float& logit : logits) logit += random.value(1, DType::fp32);
+  return logits;
+}
+
+testing::AssertionResult is_judged_fairly(int32_t token, const SampleRow& row, const Probabilities& own,
+                                          const Probabilities& guessed) {
+  const double ratio = own[row.draft] / guessed[row.draft], bar = acceptance_unit(row, 1);
+  if (token == row.draft) {
+    if (ratio > 0 && ratio * (1 + tolerance) >= bar) return testing::AssertionSuccess();
+    return testing::AssertionFailure() << "kept with a ratio of " << ratio << " against " << bar;
+  }
+  if (ratio * (1 - tolerance) > bar) return testing::AssertionFailure() << "dropped with a ratio of " << ratio;
+  Probabilities excess(own.size());
+  for (size_t id = 0; id < own.size(); ++id) excess[id] = std::max(own[id] - guessed[id], 0.0);
+  excess = normalized(excess);
+  const double from = std::reduce(excess.begin(), excess.begin() + token), unit = replacement_unit(row, 1);
+  if (excess.at(token) > 0 && from - tolerance <= unit && unit <= from + excess[token] + tolerance) {
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure() << token << " covers " << excess[token] << " from " << from << ", not " << unit;
+}
+
+TEST_P(Ops, DraftsAreKeptOrReplacedAsTheirProbabilitiesSay) {
+  for (const auto& [vocabulary, count] : {std::pair{37, 60}, {50257, 8}}) {
+    const Logits logits = bell_logits(vocabulary, 0), guess = guess_at(logits);
+    for (const SampleRow& options : {SampleRow{.temperature = 1},
+                                     {.temperature = 2, .top_k = 6, .min_p = 0.2f},
+                                     {.temperature = 1.2f, .top_k = 20, .top_p = 0.8f, .draft_threshold = 0.7f},
+                                     {.temperature = 2, .top_k = 4, .draft_threshold = 0}}) {
+      const Probabilities own = probabilities(logits, options), guessed = probabilities(guess, options);
+      std::vector<SampleRow> rows = with_drafts(options, guessed, count);
+      const std::vector<int32_t> tokens = draw_each(device(), logits, guess, rows);
+      for (int i = 0; i < count; ++i) {
+        rows[i].seed = i;
+        ASSERT_TRUE(is_judged_fairly(tokens[i], rows[i], own, guessed)) << vocabulary << ", " << options.top_k;
       }
     }
-    device()->mask_logits(
-        {.logits = logits, .rows = device().array(rows), .masks = device().array(masks), .num_masks = 4});
-    EXPECT_TRUE(same_bits(device().read(logits), expected));
   }
 }
 
-// Checks that nothing is written for an unscored row, or past the last.
-std::vector<TokenScores> run_score(Device& device, const std::vector<Logits>& rows, int32_t num_candidates,
-                                   const std::vector<int32_t>& tokens, const std::vector<int32_t>& num_top) {
-  const int count = static_cast<int>(rows.size());
-  HostMatrix logits{count, static_cast<int>(rows[0].size())};
-  for (int i = 0; i < count; ++i) std::ranges::copy(rows[i], logits[i]);
-  auto* out = reinterpret_cast<TokenScores*>(device.allocate((count + 1) * int64_t{sizeof(TokenScores)}));
-  const Matrix on_device = device.matrix(DType::fp32, logits);
-  device->score({on_device, num_candidates, device.array(tokens), device.array(num_top), out});
-  for (int i = 0; i <= count; ++i) {
-    EXPECT_EQ(device.is_poison(out + i, sizeof(TokenScores)), i == count || num_top[i] == unscored) << "row " << i;
-  }
-  EXPECT_TRUE(same_bits(device.read(on_device), logits));
-  return device.read(out, count);
-}
-
-void check_scores(const TokenScores& scores, const Logits& logits, int32_t num_candidates, int32_t token,
-                  int32_t num_top) {
-  const double highest = std::ranges::max(logits);
-  double total = 0;
-  for (const float logit : logits) total += std::exp(logit - highest);
-  const auto expected = [&](int32_t id) {
-    const double value = logits[id] - highest - std::log(total);
-    return Expected{value, tolerance + 2 * roundoff(DType::fp32) * std::abs(value)};
-  };
-  EXPECT_TRUE(matches(scores.logprob, expected(token), 0, token));
-
-  std::vector<int32_t> ids(num_candidates);
-  std::iota(ids.begin(), ids.end(), 0);
-  std::ranges::stable_sort(ids, std::greater{}, [&](int32_t id) { return logits[id]; });
-  ASSERT_EQ(scores.num_top, std::min(num_top, num_candidates));
-  for (int32_t i = 0; i < scores.num_top; ++i) {
-    EXPECT_EQ(scores.top[i].token, ids[i]) << "alternative " << i;
-    EXPECT_TRUE(matches(scores.top[i].logprob, expected(ids[i]), 0, ids[i]));
-    // Clients tell a greedy token by comparing the two.
-    EXPECT_TRUE(ids[i] != token || scores.top[i].logprob == scores.logprob);
+TEST_P(Ops, ADraftThatItsLogitsCannotExplainChangesNoDraw) {
+  const Logits logits{1, 2, 0, 1.5f, -1}, guess{-9, 0, 3, 1, 2};
+  for (const float temperature : {0.f, 1.f}) {
+    std::vector<SampleRow> rows(50, {.temperature = temperature, .top_k = 3});
+    const std::vector<int32_t> plain = draw_each(device(), logits, guess, rows);
+    for (size_t i = 0; i < rows.size(); ++i) rows[i].draft = i % 2 == 0 ? 0 : 5;  // outside the top 3, and no candidate
+    EXPECT_EQ(draw_each(device(), logits, guess, rows), plain);
   }
 }
 
-TEST_P(Ops, ScoreGivesTheLogSoftmaxAndTheLikeliestCandidates) {
-  for (const int vocabulary : {5, 1001, 151936}) {
-    const int last = vocabulary - 1;
-    std::vector<Logits> rows(8, bell_logits(vocabulary, 0));
-    rows[1] = bell_logits(vocabulary, -300);
-    for (float& logit : rows[3]) logit = std::round(logit / 4);  // ties, and both zeros
-    std::ranges::fill(rows[4], 1e4f);
-    std::ranges::sort(rows[5]);  // the likeliest are neighbours, and some are no candidates
-    rows[6][2] = 200;
-    const std::vector<int32_t> tokens{last, 0, 1, 2, 3, last - 2, 1, 4};
-    const std::vector<int32_t> num_top{20, 1, unscored, 20, 7, 20, 3, 0};
-    const std::vector<TokenScores> scores = run_score(device(), rows, vocabulary - 2, tokens, num_top);
-    for (size_t i = 0; i < rows.size(); ++i) {
-      SCOPED_TRACE(format_text("vocabulary {}, row {}", vocabulary, i));
-      if (num_top[i] != unscored) check_scores(scores[i], rows[i], vocabulary - 2, tokens[i], num_top[i]);
-    }
+// Pearson's test, with Wilson and Hilferty's limit for a significance of 1 in 10,000.
+bool passes_chi_squared(const std::vector<int32_t>& tokens, const Probabilities& expected) {
+  std::vector<double> counts(expected.size());
+  for (const int32_t token : tokens) ++counts.at(token);
+  double statistic = 0, freedom = -1;
+  for (size_t id = 0; id < expected.size(); ++id) {
+    const double mean = expected[id] * static_cast<double>(tokens.size());
+    if (mean == 0 && counts[id] > 0) return false;
+    if (mean == 0) continue;
+    EXPECT_GE(mean, 5) << "too few draws for the test to be valid";
+    statistic += (counts[id] - mean) * (counts[id] - mean) / mean;
+    ++freedom;
+  }
+  const double variance = 2 / (9 * freedom);
+  return statistic < freedom * std::pow(1 - variance + 3.719 * std::sqrt(variance), 3);
+}
+
+constexpr int num_draws = 4000;
+
+Logits twelve_logits() { return {0.3f, 2, -1, 1.1f, 0, -0.6f, 1.6f, 0.7f, -1.4f, 1.3f, -0.2f, 0.5f}; }
+
+// Each skew only drops tokens or shifts their shares, so the statistic itself must notice it.
+TEST_P(Ops, EachSamplerPassesAChiSquaredTestThatItFailsWhenSkewed) {
+  const Logits logits = twelve_logits();
+  const std::pair<SampleRow, SampleRow> fair_and_skewed[] = {
+      {{.temperature = 1}, {.temperature = 1.2f}},
+      {{.temperature = 0.8f, .top_k = 6}, {.temperature = 0.8f, .top_k = 5}},
+      {{.temperature = 1, .top_p = 0.9f}, {.temperature = 1, .top_p = 0.85f}},
+      {{.temperature = 1.5f, .min_p = 0.2f}, {.temperature = 1.5f, .min_p = 0.25f}},
+      {{.temperature = 1.2f, .top_k = 9, .top_p = 0.95f, .min_p = 0.2f},
+       {.temperature = 0.9f, .top_k = 9, .top_p = 0.95f, .min_p = 0.12f}}};
+  for (const auto& [fair, skewed] : fair_and_skewed) {
+    SCOPED_TRACE(format_text("top_k {}, top_p {}, min_p {}", fair.top_k, fair.top_p, fair.min_p));
+    const Probabilities expected = probabilities(logits, fair);
+    EXPECT_TRUE(passes_chi_squared(draw_each(device(), logits, logits, std::vector(num_draws, fair)), expected));
+    EXPECT_FALSE(passes_chi_squared(draw_each(device(), logits, logits, std::vector(num_draws, skewed)), expected));
   }
 }
 
-TEST_P(Ops, ScoreReportsNonFiniteLogitsInTheirRowAlone) {
-  constexpr float infinity = std::numeric_limits<float>::infinity();
-  std::vector<Logits> rows(5, bell_logits(4099, 0));
-  rows[0][0] = std::numeric_limits<float>::quiet_NaN();
-  rows[1][2000] = infinity;
-  rows[2][4098] = -infinity;
-  const auto scores = run_score(device(), rows, 4000, {9, 9, 9, non_finite_token, 9}, {5, 5, 0, 5, 5});
-  for (int i = 0; i < 4; ++i) EXPECT_TRUE(std::isnan(scores[i].logprob) && scores[i].num_top == 0) << "row " << i;
-  check_scores(scores[4], rows[4], 4000, 9, 5);
+TEST_P(Ops, AcceptanceByLogitsPassesAChiSquaredTestThatItFailsWhenSkewed) {
+  const Logits logits = twelve_logits(), guess = guess_at(logits);
+  Logits sharper = guess;
+  for (float& logit : sharper) logit *= 1.4f;
+  for (const SampleRow& options : {SampleRow{.temperature = 1}, {.temperature = 1.3f, .top_k = 7}}) {
+    const Probabilities expected = probabilities(logits, options), guessed = probabilities(guess, options);
+    std::vector<SampleRow> rows = with_drafts(options, guessed, num_draws);
+    const std::vector<int32_t> tokens = draw_each(device(), logits, guess, rows);
+    EXPECT_TRUE(passes_chi_squared(tokens, expected));
+
+    // Ignoring the drafts would pass too, but would keep fewer than the two distributions' overlap.
+    double overlap = 0, kept = 0;
+    for (size_t id = 0; id < logits.size(); ++id) overlap += std::min(expected[id], guessed[id]);
+    for (int i = 0; i < num_draws; ++i) kept += tokens[i] == rows[i].draft ? 1 : 0;
+    EXPECT_NEAR(kept / num_draws, overlap, 4 * std::sqrt(overlap * (1 - overlap) / num_draws));
+
+    EXPECT_FALSE(passes_chi_squared(draw_each(device(), logits, sharper, rows), expected));
+    for (SampleRow& row : rows) row.draft_threshold = 0.3f;
+    EXPECT_FALSE(passes_chi_squared(draw_each(device(), logits, guess, rows), expected));
+  }
 }
 
 }  // namespace
