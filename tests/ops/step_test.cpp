@@ -25,6 +25,26 @@ TEST_P(Ops, CopiesRunInOrderUpToAMarker) {
   EXPECT_TRUE(device().is_poison(second, 1) && device().is_poison(second + bytes + 1, 1));
 }
 
+TEST_P(Ops, CopyPagesTouchesOnlyItsTargets) {
+  constexpr int num_caches = 3;
+  constexpr int num_pages = 9;
+  const std::vector<int32_t> pairs{8, 0, 2, 3, 2, 7, 5, 4};
+  for (const int64_t page_bytes : {16, 4112, 70'000}) {
+    const int64_t stride = num_pages * page_bytes + 128;
+    std::vector<uint8_t> expected(num_caches * stride);
+    for (size_t i = 0; i < expected.size(); ++i) expected[i] = i % 251;
+    uint8_t* caches = device().array(expected);
+    device()->copy_pages({caches, num_caches - 1, stride, page_bytes, device().array(pairs), 3});
+    for (int cache = 0; cache < num_caches - 1; ++cache) {
+      uint8_t* pages = &expected[cache * stride];
+      for (int i = 0; i < 3; ++i) {
+        std::copy_n(pages + pairs[2 * i] * page_bytes, page_bytes, pages + pairs[2 * i + 1] * page_bytes);
+      }
+    }
+    ASSERT_TRUE(device().read(caches, num_caches * stride) == expected) << "pages of " << page_bytes << " bytes";
+  }
+}
+
 TEST_P(Ops, PrepareResolvesPendingTokensAndPadding) {
   const Batch batch = device().batch({.slices = {{2, 62, {11, 12, 13}, {7, 3}},
                                                  {5, 0, {pending_token}, {9, 8, 4}},
@@ -46,16 +66,29 @@ TEST_P(Ops, PrepareResolvesPendingTokensAndPadding) {
   EXPECT_EQ(positions, (std::vector{62, 130, 0, 63, 0, 0}));
 }
 
+TEST_P(Ops, PrepareFollowsPageGroupsAndEarlierSamples) {
+  const Batch batch = device().prepared({.slices = {{0, 63, {11, 12, 13}, {7, 3, 5, 1}}, {1, 2, {14}, {0, 9}}},
+                                         .samples = {{.slice = 0, .back = 2}, {.slice = 0, .back = 1}, {.slice = 1}},
+                                         .padded_tokens = 5,
+                                         .padded_slices = 3,
+                                         .num_page_groups = 2});
+  EXPECT_EQ(device().read(batch.slots, 10),
+            (std::vector{7 * 64 + 63, 5 * 64, 5 * 64 + 1, 2, -1, 3 * 64 + 63, 64, 64 + 1, 9 * 64 + 2, -1}));
+  EXPECT_EQ(device().read(batch.token_slices, 5), (std::vector{0, 0, 0, 1, -1}));
+  EXPECT_EQ(device().read(batch.sampled_from, 3), (std::vector{0, 1, 3}));
+}
+
 TEST_P(Ops, PrepareTakesManySlicesAndLongOnes) {
   Random random(1);
   StepSpec step{.padded_tokens = 2112, .padded_slices = 320};
   std::vector<RowState> rows(300);
-  std::vector<int32_t> tokens, positions, slots, sampled_from;
+  std::vector<int32_t> tokens, positions, slots, token_slices, sampled_from;
   for (int i = 0; i < 300; ++i) {
     SliceSpec slice{299 - i, random.below(200), random.permutation(i == 77 ? 1300 : 1 + i % 3), random.permutation(24)};
     for (int j = 0; j < std::ssize(slice.tokens); ++j) {
       tokens.push_back(slice.tokens[j]);
       positions.push_back(slice.position + j);
+      token_slices.push_back(i);
       slots.push_back(slice.pages[positions.back() / 64] * 64 + positions.back() % 64);
     }
     if (i % 2 == 1) rows[slice.row] = {std::exchange(slice.tokens[0], pending_token), std::exchange(slice.position, 0)};
@@ -69,6 +102,8 @@ TEST_P(Ops, PrepareTakesManySlicesAndLongOnes) {
   tokens.resize(batch.num_tokens, 0);
   positions.resize(batch.num_tokens, 0);
   slots.resize(batch.num_tokens, -1);
+  token_slices.resize(batch.num_tokens, -1);
+  EXPECT_EQ(device().read(batch.token_slices, batch.num_tokens), token_slices);
   EXPECT_EQ(device().read(batch.tokens, batch.num_tokens), tokens);
   EXPECT_EQ(device().read(batch.positions, batch.num_tokens), positions);
   EXPECT_EQ(device().read(batch.slots, batch.num_tokens), slots);
@@ -99,6 +134,30 @@ TEST_P(Ops, EmbedReadsTokensAndPositions) {
   }
 }
 
+TEST_P(Ops, EmbedScalesTheTableButNotVirtualTokens) {
+  Random random(1);
+  constexpr int width = 72;
+  const std::vector<int32_t> tokens{52, 50, 49, 0};
+  const HostMatrix table = random_matrix(random, 50, width, 1, device().dtype());
+  const HostMatrix position_table = random_matrix(random, 8, width, 1, device().dtype());
+  const HostMatrix virtual_tokens = random_matrix(random, 3, width, 1, DType::fp32);
+  const Embed op{.table = device().weight(table),
+                 .position_table = device().weight(position_table),
+                 .batch = device().prepared({.slices = {{0, 4, tokens}}}),
+                 .residual = device().matrix(DType::fp32, 4, width),
+                 .scale = 33.94f,
+                 .virtual_tokens = device().matrix(DType::fp32, virtual_tokens)};
+  device()->embed(op);
+  const HostMatrix out = device().read(op.residual);
+  for (int t = 0; t < 4; ++t) {
+    for (int i = 0; i < width; ++i) {
+      const double x = tokens[t] >= 50 ? virtual_tokens[tokens[t] - 50][i] : double{op.scale} * table[tokens[t]][i];
+      const Expected expected{x + position_table[4 + t][i], roundoff(DType::fp32) * std::abs(x)};
+      ASSERT_TRUE(matches(out[t][i], expected.rounded_to(DType::fp32), t, i));
+    }
+  }
+}
+
 TEST_P(Ops, RopeAnglesStayAccurateAtFarPositions) {
   for (const int size : {64, 128}) {
     device().configure({.heads = {4, 2, size}, .width = 512, .page_size = 64, .limits = {16, 4, 131072}});
@@ -125,51 +184,99 @@ struct NormCase {
   bool delta = true;
   bool bias = false;
   std::vector<int32_t> gather;
+  bool delta_norm = false;
+  bool second_delta = false;
+  float carry = 0;
+  CopySpec copy;
 };
 
+// To first order in the errors of `x`.
+std::vector<Expected> normalized(const std::vector<Expected>& x, NormKind kind, const std::vector<float>& gain,
+                                 float epsilon) {
+  const auto width = static_cast<int>(x.size());
+  Expected mean;
+  for (int i = 0; kind == NormKind::layer && i < width; ++i) {
+    mean.value += x[i].value / width;
+    mean.error += (sum_error(width) * std::abs(x[i].value) + x[i].error) / width;
+  }
+  double variance = epsilon, moved = 0;
+  for (const Expected& one : x) {
+    variance += (one.value - mean.value) * (one.value - mean.value) / width;
+    moved += std::abs(one.value - mean.value) * one.error / width;
+  }
+  std::vector<Expected> result(width);
+  for (int i = 0; i < width; ++i) {
+    const double factor = gain[i] / std::sqrt(variance);
+    const double scaled = (x[i].value - mean.value) * factor;
+    result[i] = {scaled, (mean.error + x[i].error) * std::abs(factor) +
+                             (sum_error(width) + moved / variance) * std::abs(scaled)};
+  }
+  return result;
+}
+
+// One delta is added exactly as fp32 does it. More terms may be added in any order.
+std::vector<Expected> summed(const NormCase& c, const float* residual, const float* delta, const float* second,
+                             const std::vector<float>& delta_gain, float delta_epsilon) {
+  std::vector<Expected> sum(c.width);
+  const bool is_exact = !c.delta_norm && !c.second_delta;
+  for (int i = 0; i < c.width; ++i) sum[i].value = is_exact ? residual[i] + delta[i] : delta[i];
+  if (c.delta_norm) sum = normalized(sum, NormKind::rms, delta_gain, delta_epsilon);
+  for (int i = 0; !is_exact && i < c.width; ++i) {
+    sum[i].error += 0x1p-23 * (std::abs(sum[i].value) + std::abs(residual[i]) + std::abs(second[i]));
+    sum[i].value += double{residual[i]} + second[i];
+  }
+  return sum;
+}
+
 void check_norm(Device& device, const NormCase& c) {
-  SCOPED_TRACE(format_text("{} rows of {}, layer norm {}, delta {}, bias {}, {} gathered", c.num_rows, c.width,
-                           c.kind == NormKind::layer, c.delta, c.bias, c.gather.size()));
+  SCOPED_TRACE(
+      format_text("{} rows of {}, layer norm {}, delta {}, its norm {}, second {}, bias {}, carry {}, {} gathered, {}",
+                  c.num_rows, c.width, c.kind == NormKind::layer, c.delta, c.delta_norm, c.second_delta, c.bias,
+                  c.carry, c.gather.size(), describe(c.copy)));
   constexpr float epsilon = 1e-5f;
+  constexpr float delta_epsilon = 1e-2f;
   Random random(c.width);
   const DType dtype = device.activation_dtype();
   HostMatrix residual = random_matrix(random, c.num_rows, c.width, 1, DType::fp32);
-  HostMatrix delta = random_matrix(random, c.num_rows, c.width, c.delta ? 1 : 0, dtype);
-  // Rows that test the epsilon, a mean far above the spread, and a value past fp16's range.
-  for (int i = 0; c.num_rows > 3 && i < c.width; ++i) {
+  HostMatrix delta = random_matrix(random, c.num_rows, c.width, c.delta ? 2 : 0, dtype);
+  const HostMatrix second = random_matrix(random, c.num_rows, c.width, c.second_delta ? 1 : 0, dtype);
+  // Rows that test the epsilon, a mean far above the spread, a value past fp16's range, and nothing at all.
+  for (int i = 0; c.num_rows > 4 && i < c.width; ++i) {
     residual[1][i] *= 1e-3f;
-    delta[1][i] = 0;
     residual[2][i] += 100;
+    delta[1][i] = delta[4][i] = residual[4][i] = 0;
   }
-  if (c.num_rows > 3) residual[3][c.width - 1] = 1e5f;
+  if (c.num_rows > 4) residual[3][c.width - 1] = 1e5f;
   const std::vector<float> gain = random.values(c.width, 1);
+  const std::vector<float> delta_gain = random.values(c.width, 1);
   const std::vector<float> bias = random.values(c.width, c.bias ? 1 : 0);
   const bool gathered = !c.gather.empty();
+  const int num_results = gathered ? static_cast<int>(c.gather.size()) : c.num_rows;
   const AddNorm op{.residual = device.matrix(DType::fp32, residual),
                    .delta = c.delta ? device.matrix(dtype, delta) : Matrix{},
                    .norm = {c.kind, device.array(gain), c.bias ? device.array(bias) : nullptr, epsilon},
                    .gather = gathered ? device.array(c.gather) : nullptr,
-                   .out = device.matrix(dtype, gathered ? static_cast<int>(c.gather.size()) : c.num_rows, c.width)};
+                   .out = device.matrix(dtype, num_results, c.width),
+                   .quantized = device.quantized(c.copy, num_results, c.width),
+                   .delta_norm = {.gain = c.delta_norm ? device.array(delta_gain) : nullptr, .epsilon = delta_epsilon},
+                   .second_delta = c.second_delta ? device.matrix(dtype, second) : Matrix{},
+                   .carry = c.carry};
   device->add_norm(op);
 
-  HostMatrix sum = residual;
-  for (size_t i = 0; i < sum.values.size(); ++i) sum.values[i] += delta.values[i];
-  ASSERT_TRUE(same_bits(device.read(op.residual), gathered ? residual : sum)) << "in the residual";
-  const HostMatrix out = device.read(op.out);
-  for (int row = 0; row < out.num_rows; ++row) {
-    const std::span x(sum[gathered ? c.gather[row] : row], c.width);
-    Expected mean;
-    for (int i = 0; c.kind == NormKind::layer && i < c.width; ++i) {
-      mean.value += double{x[i]} / c.width;
-      mean.error += sum_error(c.width) * std::abs(x[i]) / c.width;
-    }
-    double variance = 0;
-    for (const float one : x) variance += (one - mean.value) * (one - mean.value) / c.width;
+  const HostMatrix after = device.read(op.residual);
+  ASSERT_TRUE(!gathered || same_bits(after, residual)) << "the residual changed";
+  const Result result(device, op.out, op.quantized, num_results);
+  for (int row = 0; row < num_results; ++row) {
+    const int source = gathered ? c.gather[row] : row;
+    const auto sum = summed(c, residual[source], delta[source], second[source], delta_gain, delta_epsilon);
+    const auto scaled = normalized(sum, c.kind, gain, epsilon);
     for (int i = 0; i < c.width; ++i) {
-      const double factor = gain[i] / std::sqrt(variance + epsilon);
-      const double scaled = (x[i] - mean.value) * factor;
-      const Expected expected{scaled + bias[i], mean.error * std::abs(factor) + sum_error(c.width) * std::abs(scaled)};
-      ASSERT_TRUE(matches(out[row][i], expected.rounded_to(dtype), row, i));
+      const Expected expected{scaled[i].value + bias[i], scaled[i].error};
+      ASSERT_TRUE(result.matches(expected, row, i));
+      if (gathered) continue;
+      const Expected out = expected.rounded_to(DType::fp32);
+      const Expected carried = Expected{c.carry * out.value, c.carry * out.error}.rounded_to(DType::fp32);
+      ASSERT_TRUE(matches(after[row][i], c.carry != 0 ? carried : sum[i], row, i)) << "in the residual";
     }
   }
   device.release();
@@ -191,6 +298,28 @@ TEST_P(Ops, GatheredAddNormLeavesTheResidual) {
       check_norm(device(), {.width = width, .kind = kind, .gather = {6, 2, 3, 0, 0}});
       check_norm(device(), {.num_rows = 2, .width = width, .kind = kind, .delta = false, .gather = {1, 0, 0, 0}});
     }
+  }
+}
+
+TEST_P(Ops, AddNormNormalizesADeltaAndAddsASecond) {
+  for (const int width : {72, 4104}) {
+    check_norm(device(), {.width = width, .delta_norm = true});
+    check_norm(device(), {.width = width, .kind = NormKind::layer, .bias = true, .second_delta = true});
+    check_norm(device(), {.width = width, .gather = {6, 1, 6}, .delta_norm = true, .second_delta = true});
+  }
+}
+
+TEST_P(Ops, AddNormCarriesItsResultIntoTheResidual) {
+  for (const int width : {72, 4104}) {
+    check_norm(device(), {.width = width, .kind = NormKind::layer, .bias = true, .carry = 7.48f});
+    check_norm(device(), {.width = width, .delta = false, .carry = 1, .copy = {InputCodes::int8}});
+  }
+}
+
+TEST_P(Ops, AddNormMakesAQuantizedCopy) {
+  for (const CopySpec& copy : every_copy(2)) {
+    check_norm(device(), {.width = 72, .copy = copy});
+    check_norm(device(), {.width = 4104, .kind = NormKind::layer, .bias = true, .gather = {3, 0}, .copy = copy});
   }
 }
 
