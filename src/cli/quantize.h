@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "calibrate/quantize.h"
 #include "cli/commands.h"
 
 namespace tessera::cli {
@@ -15,17 +16,8 @@ struct PerplexityArguments {
   std::optional<int32_t> context;  // tokens in each window
 };
 
-struct QuantizeArguments {
+struct QuantizeArguments : Recipe {
   std::filesystem::path out;
-  std::string to;  // a mode of --quantize
-  std::optional<int32_t> group_size;
-  std::string method = "rtn";  // rtn, smoothquant, awq or gptq
-  std::optional<std::filesystem::path> calibration;
-  int32_t calibration_tokens = 65536;  // at most
-  int32_t context = 512;               // tokens in each window of the calibration text
-  bool static_inputs = false;
-  bool kv_scales = false;
-  std::optional<int32_t> threads;
 };
 
 // Throws an Error if the arguments contradict each other.

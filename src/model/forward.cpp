@@ -21,7 +21,7 @@ AddNorm close_layer(const Weights& weights, const Activations& activations, int3
 class LayerPass {
  public:
   LayerPass(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
-            int32_t index, const Batch& batch, const StepAdapters& adapters)
+            int32_t index, const Batch& batch, const StepAdapters& adapters, const LayerWatcher& watcher)
       : backend_(backend),
         spec_(spec),
         weights_(weights),
@@ -29,7 +29,8 @@ class LayerPass {
         index_(index),
         layer_(weights.layers[index]),
         batch_(batch),
-        adapters_(adapters.layers.empty() ? PerSite<AdapterWeights>{} : adapters.layers[index]) {}
+        adapters_(adapters.layers.empty() ? PerSite<AdapterWeights>{} : adapters.layers[index]),
+        watcher_(watcher) {}
 
   // Each block leaves its result in a delta, and the next norm adds it to the residual.
   void run(const KvLayer& cache) {
@@ -97,16 +98,18 @@ class LayerPass {
       addend.num_columns = projection.weight.num_outputs;
       backend_.adapt({.in = in.plain, .weights = update, .batch = batch_, .low = low, .out = addend});
     }
-    backend_.linear({.in = in.plain,
-                     .weight = projection.weight,
-                     .bias = projection.bias,
-                     .activation = site == Site::mlp_in ? spec_.activation : Activation::none,
-                     .out = out.plain,
-                     .quantized_in = in.quantized,
-                     .quantized = out.quantized,
-                     .addend = addend,
-                     .input_order = projection.input_order,
-                     .expert_offsets = expert_offsets});
+    const Linear op{.in = in.plain,
+                    .weight = projection.weight,
+                    .bias = projection.bias,
+                    .activation = site == Site::mlp_in ? spec_.activation : Activation::none,
+                    .out = out.plain,
+                    .quantized_in = in.quantized,
+                    .quantized = out.quantized,
+                    .addend = addend,
+                    .input_order = projection.input_order,
+                    .expert_offsets = expert_offsets};
+    if (watcher_.before_linear) watcher_.before_linear(site, op);
+    backend_.linear(op);
   }
 
   void attend(const Operand& normed, KvLayer cache, const Matrix& delta) {
@@ -118,14 +121,16 @@ class LayerPass {
       cache.value_scale = layer_.value_scale;
     }
     project(Site::qkv, normed, {qkv});
-    backend_.rope_store({.qkv = qkv,
-                         .heads = spec_.heads,
-                         .angles = rows(layer_spec.local_rope ? room_.local_angles : room_.angles),
-                         .query_norm = layer_.query_norm,
-                         .key_norm = layer_.key_norm,
-                         .cache = cache,
-                         .batch = batch_,
-                         .pair_distance = spec_.pair_distance});
+    const RopeStore store{.qkv = qkv,
+                          .heads = spec_.heads,
+                          .angles = rows(layer_spec.local_rope ? room_.local_angles : room_.angles),
+                          .query_norm = layer_.query_norm,
+                          .key_norm = layer_.key_norm,
+                          .cache = cache,
+                          .batch = batch_,
+                          .pair_distance = spec_.pair_distance};
+    if (watcher_.before_store) watcher_.before_store(store);
+    backend_.rope_store(store);
     backend_.attention({.qkv = qkv,
                         .heads = spec_.heads,
                         .scale = spec_.attention_scale,
@@ -166,6 +171,7 @@ class LayerPass {
   const LayerWeights& layer_;
   const Batch& batch_;
   PerSite<AdapterWeights> adapters_;
+  const LayerWatcher& watcher_;
 };
 
 // What the layers that have experts, or those that have none, ask of the workspace.
@@ -267,8 +273,9 @@ void embed_tokens(Backend& backend, const ModelSpec& spec, const Weights& weight
 }
 
 void forward_layer(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
-                   int32_t index, const KvLayer& cache, const Batch& batch, const StepAdapters& adapters) {
-  LayerPass(backend, spec, weights, activations, index, batch, adapters).run(cache);
+                   int32_t index, const KvLayer& cache, const Batch& batch, const StepAdapters& adapters,
+                   const LayerWatcher& watcher) {
+  LayerPass(backend, spec, weights, activations, index, batch, adapters, watcher).run(cache);
 }
 
 void compute_logits(Backend& backend, const Weights& weights, const Activations& activations, const Batch& batch,

@@ -1,6 +1,7 @@
 // The one forward pass, for every family and back end.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "base/workspace.h"
@@ -53,12 +54,19 @@ Activations carve_activations(Workspace& workspace, const ModelSpec& spec, DType
 void forward(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
              std::span<const KvLayer> cache, const Batch& batch, const StepAdapters& adapters = {});
 
+// Lets calibration see a layer's activations, on a back end that has done each operation when it returns. Optional.
+struct LayerWatcher {
+  std::function<void(Site, const Linear&)> before_linear;
+  std::function<void(const RopeStore&)> before_store;
+};
+
 // The parts of `forward`, for those that take a layer at a time. One layer hands the next its residual, its two deltas
 // and the angles, all of which but the angles it overwrites.
 void embed_tokens(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
                   const Batch& batch, const StepAdapters& adapters = {});
 void forward_layer(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
-                   int32_t index, const KvLayer& cache, const Batch& batch, const StepAdapters& adapters = {});
+                   int32_t index, const KvLayer& cache, const Batch& batch, const StepAdapters& adapters = {},
+                   const LayerWatcher& watcher = {});
 
 // The end of `forward`, which may be run again after it: row i of `activations.logits` gets the logits that follow the
 // batch's token from[i]. `from` is in the back end's memory, and `count` is at most the number of rows.

@@ -48,12 +48,10 @@ bool is_copy(const StoredTensor& a, const StoredTensor& b) {
 
 // Takes the scales of an fp8 cache from the checkpoint. Makers keep them in the attention module or its projections.
 void read_kv_scales(const Checkpoint& checkpoint, const TensorFinder& find, Layout& layout) {
-  const std::string_view first_part = checkpoint.spec.names->qkv[0];
-  const std::string_view attention = first_part.substr(0, first_part.rfind('.') + 1);
-  for (size_t index = 0; index < layout.layer_scopes.size(); ++index) {
+  for (int32_t index = 0; index < checkpoint.spec.num_layers; ++index) {
     const auto read = [&](std::initializer_list<const char*> suffixes, float& scale) {
       for (const char* suffix : suffixes) {
-        const std::string name = format_text("{}{}{}", layout.layer_scopes[index], attention, suffix);
+        const std::string name = attention_scope(checkpoint.spec, layout, index) + suffix;
         if (const StoredTensor* tensor = find(name)) {
           scale = read_scale(*tensor, checkpoint.source, name);
           layout.weights.has_kv_scales = true;
@@ -245,6 +243,11 @@ Checkpoint open_checkpoint(const std::filesystem::path& folder, const QuantizeOp
   }
   check_tensors(checkpoint);
   return checkpoint;
+}
+
+std::string attention_scope(const ModelSpec& spec, const Layout& layout, int32_t index) {
+  const std::string_view first_part = spec.names->qkv[0];
+  return layout.layer_scopes[index] + std::string(first_part.substr(0, first_part.rfind('.') + 1));
 }
 
 int64_t count_parameters(const ModelSpec& spec) {

@@ -35,6 +35,9 @@ void apply_quantization(ModelSpec& spec);
 // transformers, a head that config.json ties is untied if the files hold a different one.
 Checkpoint open_checkpoint(const std::filesystem::path& folder, const QuantizeOptions& options = {});
 
+// How the names of a layer's KV scales begin: "model.layers.0.self_attn."
+std::string attention_scope(const ModelSpec& spec, const Layout& layout, int32_t index);
+
 int64_t count_parameters(const ModelSpec& spec);
 
 // The size of the one allocation that `load_weights` or `random_weights` makes.
