@@ -24,8 +24,8 @@ struct LowRankUpdate {
 // A folder that has been checked against a model. It has either updates or a prompt.
 struct AdapterFiles {
   Safetensors files;
-  std::map<std::string, LowRankUpdate> updates;  // by MatrixSlot::module
-  StoredTensor prompt;                           // [virtual tokens, width]
+  std::map<std::string, LowRankUpdate, std::less<>> updates;  // by module: "layers.0.mlp.up_proj"
+  StoredTensor prompt;                                        // [virtual tokens, width]
 };
 
 // Throws an Error that names any setting or tensor that is not supported, or that does not fit the model.

@@ -205,13 +205,21 @@ Weight shape_of(const ModelSpec& spec, const LayerSpec& layer, Site site) {
   return weight;
 }
 
-void choose_formats(ModelSpec& spec, const std::function<ProjectionFormat(std::span<const MatrixSlot>)>& choose) {
-  const Layout layout = lay_out(spec);
+std::vector<std::span<const MatrixSlot>> slots_by_projection(const Layout& layout) {
+  std::vector<std::span<const MatrixSlot>> groups;
   for (auto first = layout.matrices.begin(); first != layout.matrices.end();) {
     const auto last = std::find_if(first, layout.matrices.end(),
                                    [&](const MatrixSlot& slot) { return slot.projection != first->projection; });
-    if (first->projection != nullptr) spec.layers[first->layer].formats[first->site] = choose({first, last});
+    if (first->projection != nullptr) groups.emplace_back(first, last);
     first = last;
+  }
+  return groups;
+}
+
+void choose_formats(ModelSpec& spec, const std::function<ProjectionFormat(std::span<const MatrixSlot>)>& choose) {
+  const Layout layout = lay_out(spec);
+  for (const std::span<const MatrixSlot> parts : slots_by_projection(layout)) {
+    spec.layers[parts[0].layer].formats[parts[0].site] = choose(parts);
   }
 }
 
@@ -224,9 +232,11 @@ void choose_tensor_names(ModelSpec& spec, const Safetensors::Table& tensors) {
 
 bool is_ignored_tensor(const ModelSpec& spec, std::string_view name) {
   const auto ends = [&](std::string_view suffix) { return !suffix.empty() && name.ends_with(suffix); };
-  const auto begins = [&](std::string_view prefix) { return !prefix.empty() && name.starts_with(prefix); };
+  const auto holds = [&](std::string_view module) {
+    return !module.empty() && name.find(module) != std::string_view::npos;
+  };
   return std::ranges::any_of(spec.names->ignored_suffixes, ends) ||
-         std::ranges::any_of(spec.names->ignored_prefixes, begins);
+         std::ranges::any_of(spec.names->ignored_modules, holds);
 }
 
 }  // namespace tessera

@@ -70,7 +70,10 @@ Layout lay_out(const ModelSpec& spec, const Backend* backend = nullptr, DType dt
 // A projection's weight, with its format but no data or type.
 Weight shape_of(const ModelSpec& spec, const LayerSpec& layer, Site site);
 
-// Sets the format of each projection to what `choose` makes of its slots: one for each module that is joined in it.
+// Each projection's slots: one for each module that is joined in it.
+std::vector<std::span<const MatrixSlot>> slots_by_projection(const Layout& layout);
+
+// Sets the format of each projection to what `choose` makes of its slots.
 void choose_formats(ModelSpec& spec, const std::function<ProjectionFormat(std::span<const MatrixSlot>)>& choose);
 
 // Where a family is saved in several ways, makes the spec's names those of these tensors.

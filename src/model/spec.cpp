@@ -16,7 +16,26 @@ struct Family {
 };
 
 constexpr Family families[] = {
-    {"gpt2", read_gpt2}, {"llama", read_llama}, {"qwen2", read_qwen2}, {"qwen3", read_qwen3}};
+    {"chatglm", read_chatglm},
+    {"falcon", read_falcon},
+    {"gemma2", read_gemma2},
+    {"gemma3", read_gemma3},
+    {"gemma3_text", read_gemma3_text},
+    {"glm", read_glm},
+    {"glm4", read_glm4},
+    {"gpt2", read_gpt2},
+    {"gpt_neox", read_gpt_neox},
+    {"gptj", read_gptj},
+    {"llama", read_llama},
+    {"mistral", read_mistral},
+    {"mixtral", read_mixtral},
+    {"phi3", read_phi3},
+    {"qwen2", read_qwen2},
+    {"qwen3", read_qwen3},
+    {"qwen3_moe", read_qwen3_moe},
+    {"RefinedWeb", read_refined_web},
+    {"RefinedWebModel", read_refined_web},
+};
 
 const Family& find_family(const Settings& config) {
   const std::optional<std::string> model_type = config.text("model_type");
@@ -30,11 +49,6 @@ const Family& find_family(const Settings& config) {
 
 // Settings with which transformers changes the maths of any family.
 void refuse_unsupported(const Settings& config) {
-  for (const std::string& type : config.texts("layer_types")) {
-    if (type != "full_attention") {
-      config.refuse("layer_types", format_text("but layers of type {:?} are not supported", type));
-    }
-  }
   for (const char* key : {"attention_chunk_size", "per_layer_config"}) {
     if (config.has(key)) config.refuse(key, "which is not supported");
   }
@@ -51,23 +65,6 @@ DType read_stored_dtype(const Settings& config) {
 
 }  // namespace
 
-int32_t divide_width(const Settings& config, const char* heads_key, int32_t width, int32_t num_heads) {
-  if (width % num_heads != 0 || width / num_heads > max_head_size) {
-    config.refuse(heads_key, format_text("but the heads must divide the width of {} evenly, with at most {} each",
-                                         width, max_head_size));
-  }
-  return width / num_heads;
-}
-
-Activation read_activation(const Settings& config, const char* key, Activation fallback) {
-  const std::optional<std::string> name = config.text(key);
-  if (!name) return fallback;
-  if (name == "silu" || name == "swish") return Activation::silu;
-  if (name == "gelu_new" || name == "gelu_fast" || name == "gelu_pytorch_tanh") return Activation::gelu_tanh;
-  if (name == "gelu") return Activation::gelu_erf;
-  config.refuse(key, "but only silu, swish, gelu, gelu_new, gelu_fast and gelu_pytorch_tanh are supported");
-}
-
 ModelSpec read_model_spec(const std::filesystem::path& folder, const QuantizeOptions& options) {
   const std::filesystem::path file = folder / "config.json";
   if (!std::filesystem::exists(file)) {
@@ -79,7 +76,7 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, const QuantizeOpt
   ModelSpec spec = family.read(config);
   spec.family = family.model_type;
   spec.stored_dtype = read_stored_dtype(config);
-  spec.layers.resize(spec.num_layers);
+  if (spec.layers.empty()) set_windows(config, 0, spec);
   spec.quantization = QuantizationPlan(folder, options);
   apply_quantization(spec);
   return spec;

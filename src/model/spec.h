@@ -110,8 +110,6 @@ struct ModelSpec {
   // All of a prompt's tokens but the last are its slices' `prefix_keys`, so it runs in one step and shares no pages
   // with other prompts.
   bool two_positions = false;
-
-  std::vector<float> rope_frequencies;  // TEMPORARY
 };
 
 // Reads the folder's config.json. Throws an Error that names any setting that is wrong or not supported.

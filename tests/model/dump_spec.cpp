@@ -9,7 +9,7 @@ int main(int argc, char** argv) try {
   if (argc != 2) tessera::fail("usage: dump_spec FOLDER");
   const tessera::ModelSpec spec = tessera::read_model_spec(argv[1]);
   std::cout << count_parameters(spec) << " " << spec.max_context << "\n";
-  for (const float frequency : spec.rope_frequencies) std::cout << tessera::format_text("{} ", double{frequency});
+  for (const float frequency : spec.rope.frequencies) std::cout << tessera::format_text("{} ", double{frequency});
   std::cout << "\n";
   return 0;
 } catch (const std::exception& error) {

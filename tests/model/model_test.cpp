@@ -24,10 +24,10 @@ ModelSpec spec_of(const std::string& model_type, const std::string& settings) {
 
 TEST(ModelSpec, UnsupportedAndAbsurdSettingsAreRefusedByName) {
   const std::array<const char*, 3> cases[] = {
-      {"mistral", R"("vocab_size":8)", R"(model_type = "mistral")"},
-      {"llama", R"("quantization_config":{"quant_method":"awq"})", "quantization_config"},
-      {"llama", R"("rope_scaling":{"type":"yarn","factor":4})", R"(rope_scaling.type = "yarn")"},
-      {"llama", R"("rope_parameters":{"rope_type":"linear"})", R"(rope_parameters.rope_type = "linear")"},
+      {"phimoe", R"("vocab_size":8)", R"(model_type = "phimoe")"},
+      {"llama", R"("quantization_config":{"quant_method":"bitsandbytes"})", "quantization_config"},
+      {"llama", R"("rope_scaling":{"type":"dynamic","factor":4})", R"(rope_scaling.type = "dynamic")"},
+      {"llama", R"("rope_parameters":{"rope_type":"linear"})", "no rope_parameters.factor"},
       {"llama", R"("rope_parameters":{"full_attention":{"rope_theta":5}})", "rope_parameters.full_attention"},
       {"llama", R"("rope_scaling":{"rope_type":"llama3"})", "no rope_scaling.factor"},
       {"llama", R"("rope_scaling":"llama3")", "rope_scaling"},
@@ -48,7 +48,23 @@ TEST(ModelSpec, UnsupportedAndAbsurdSettingsAreRefusedByName) {
       {"llama", R"("head_dim":63)", "head_dim"},
       {"llama", R"("rms_norm_eps":-1)", "rms_norm_eps"},
       {"llama", R"("tie_word_embeddings":"no")", "tie_word_embeddings"},
-      {"qwen2", R"("use_sliding_window":true)", "use_sliding_window"},
+      {"qwen2", R"("layer_types":["full_attention"])", "layer_types"},
+      {"qwen2", R"("layer_types":["linear_attention"])", "linear_attention"},
+      {"mistral", R"("sliding_window":0)", "sliding_window"},
+      {"mixtral", R"("num_experts_per_tok":9)", "num_experts_per_tok"},
+      {"qwen3_moe", R"("num_experts":100000)", "num_experts"},
+      {"phi3", R"("rope_scaling":{"type":"su","short_factor":[1],"long_factor":[1]})", "rope_scaling.short_factor"},
+      {"phi3", R"("partial_rotary_factor":0.01)", "partial_rotary_factor"},
+      {"gemma2", R"("use_bidirectional_attention":true)", "use_bidirectional_attention"},
+      {"gemma3_text", R"("rope_parameters":{"rope_theta":5})", "rope_parameters.rope_theta"},
+      {"gemma3", R"("text_config":{"attn_logit_softcapping":50})", "text_config.attn_logit_softcapping"},
+      {"gptj", R"("rotary_dim":512)", "rotary_dim"},
+      {"gpt_neox", R"("rotary_pct":0)", "rotary_pct"},
+      {"falcon", R"("new_decoder_architecture":true,"num_kv_heads":8)", "num_kv_heads"},
+      {"falcon", R"("new_decoder_architecture":true,"parallel_attn":false)", "parallel_attn"},
+      {"chatglm", R"("quantization_bit":4)", "quantization_bit"},
+      {"chatglm", R"("pre_seq_len":128)", "pre_seq_len"},
+      {"chatglm", R"("position_encoding_2d":false)", "position_encoding_2d"},
       {"qwen3", R"("layer_types":["full_attention","sliding_attention"])", "sliding_attention"},
       {"gpt2", R"("scale_attn_by_inverse_layer_idx":true)", "scale_attn_by_inverse_layer_idx"},
       {"gpt2", R"("add_cross_attention":true)", "add_cross_attention"},
@@ -58,17 +74,34 @@ TEST(ModelSpec, UnsupportedAndAbsurdSettingsAreRefusedByName) {
   EXPECT_THAT(error_of([] { read_model_spec(ScratchFolder().path()); }), HasSubstr("has no config.json"));
 }
 
-TEST(ModelSpec, AWindowThatNoLayerUsesIsAccepted) {
-  EXPECT_NO_THROW(spec_of("qwen2", R"("use_sliding_window":false,"sliding_window":16)"));
-  EXPECT_NO_THROW(spec_of("qwen2", R"("use_sliding_window":true,"max_window_layers":32)"));
-  EXPECT_NO_THROW(spec_of("qwen3", R"("use_sliding_window":true,"sliding_window":null)"));
+TEST(ModelSpec, AWindowThatHidesNothingIsNone) {
+  constexpr std::array<int32_t, 2> none{};
+  EXPECT_EQ(workload_of(spec_of("qwen2", R"("use_sliding_window":false,"sliding_window":16)")).windows, none);
+  EXPECT_EQ(workload_of(spec_of("qwen2", R"("use_sliding_window":true,"max_window_layers":32)")).windows, none);
+  EXPECT_EQ(workload_of(spec_of("qwen3", R"("use_sliding_window":true,"sliding_window":null)")).windows, none);
+  EXPECT_EQ(workload_of(spec_of("phi3", R"("sliding_window":4096)")).windows, none);
+}
+
+TEST(ModelSpec, LimitingAttentionOnlyNarrowsWindows) {
+  ModelSpec spec = spec_of("gemma2", R"("sliding_window":100)");
+  EXPECT_EQ(workload_of(spec).windows, (std::array{100, 0}));
+  limit_attention(spec, 200);
+  EXPECT_EQ(workload_of(spec).windows, (std::array{100, 200}));
+  limit_attention(spec, 50);
+  EXPECT_EQ(workload_of(spec).windows, (std::array{50, 50}));
+}
+
+TEST(ModelSpec, YarnLengthensTheContext) {
+  const std::string yarn = R"("rope_scaling":{"type":"yarn","factor":4,"original_max_position_embeddings":32768})";
+  EXPECT_EQ(spec_of("qwen3", R"("max_position_embeddings":40960,)" + yarn).max_context, 131072);
+  EXPECT_EQ(spec_of("qwen3", R"("max_position_embeddings":163840,)" + yarn).max_context, 163840);
 }
 
 TEST(ModelSpec, ThetaSurvivesAScalingOverrideThatLacksIt) {
   const std::string scaling = R"("rope_scaling":{"type":"llama3","factor":8,"low_freq_factor":1,"high_freq_factor":4})";
   const ModelSpec overridden = spec_of("llama", R"("rope_parameters":{"rope_theta":5e5},)" + scaling);
-  EXPECT_EQ(overridden.rope_frequencies, spec_of("llama", R"("rope_theta":5e5,)" + scaling).rope_frequencies);
-  EXPECT_FLOAT_EQ(overridden.rope_frequencies.back(), std::pow(5e5, -126.0 / 128) / 8);
+  EXPECT_EQ(overridden.rope.frequencies, spec_of("llama", R"("rope_theta":5e5,)" + scaling).rope.frequencies);
+  EXPECT_FLOAT_EQ(overridden.rope.frequencies.back(), std::pow(5e5, -126.0 / 128) / 8);
 }
 
 TEST(ModelSpec, SmallSettingsAreRead) {
@@ -214,7 +247,7 @@ TEST(RandomWeights, FillThePlannedAllocationWithUnitGainsAndDistinctMatrices) {
   EXPECT_EQ(&bytes_of(weights.head).back() + 1, weights.memory.get() + weights_bytes(spec, *backend, DType::fp32));
   EXPECT_EQ(weights.layers[1].mlp_norm.gain[63], 1);
   EXPECT_EQ(weights.layers[1].qkv.bias[191], 0);
-  EXPECT_EQ(weights.rope.frequencies[31], spec.rope_frequencies[31]);
+  EXPECT_EQ(weights.rope.frequencies[31], spec.rope.frequencies[31]);
 
   EXPECT_FALSE(std::ranges::equal(bytes_of(weights.layers[0].qkv.weight), bytes_of(weights.layers[1].qkv.weight)));
   const Weights again = random_weights(spec, *backend, DType::fp32);
