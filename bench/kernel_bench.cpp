@@ -117,7 +117,7 @@ class Bench : GpuBench {
       if (!cuda::is_compiled(weight.format.kind, config)) continue;
       if (config.rows >= 2 * std::max(num_rows, 16) || config.rows < std::min(num_rows / 4, 128)) continue;
       const int num_tiles = ceil_div(num_rows, config.rows) * ceil_div(weight.num_bands * 64, config.columns);
-      for (int splits = 1; splits * config.multicast <= tile::detail::max_gemm_splits; ++splits) {
+      for (int splits = 1; splits <= (config.multicast > 1 ? 1 : tile::detail::max_gemm_splits); ++splits) {
         if (splits > 1 && (num_tiles > queue_.chip().max_clusters[splits] || 2 * splits > weight.num_steps)) break;
         plans.push_back({instance, splits});
       }

@@ -7,10 +7,6 @@
 namespace tessera::cuda {
 namespace {
 
-static_assert(static_cast<int>(Activation::silu) == 1 && static_cast<int>(Activation::gelu_tanh) == 2 &&
-              static_cast<int>(Activation::gelu_erf) == 3);
-constexpr int soft_cap_choice = 4;
-
 GemmOutput output_of(const Linear& op) {
   const Matrix& out = op.out;
   GemmOutput output{.data = out.data,
@@ -31,10 +27,14 @@ GemmOutput output_of(const Linear& op) {
 }
 
 Epilogue epilogue_of(const Linear& op) {
-  const int32_t size = op.weight.num_outputs;
-  return {{op.bias, size},
-          {static_cast<const uint16_t*>(op.addend.data), op.addend.stride, size, op.addend.dtype == DType::bf16},
-          {{}, {}, {}, {op.soft_cap}, op.soft_cap != 0 ? soft_cap_choice : static_cast<int>(op.activation)}};
+  const AddMatrix addend{static_cast<const uint16_t*>(op.addend.data), op.addend.stride, op.weight.num_outputs,
+                         op.addend.dtype == DType::bf16};
+  const bool erf = op.activation == Activation::gelu_erf;
+  return {.needs_rare = addend.matrix != nullptr || erf || op.soft_cap != 0,
+          .common = op.activation == Activation::silu        ? SigmoidUnit::silu()
+                    : op.activation == Activation::gelu_tanh ? SigmoidUnit::gelu_tanh()
+                                                             : SigmoidUnit{},
+          .rare = {addend, {erf}, {op.soft_cap}}};
 }
 
 }  // namespace
@@ -68,12 +68,13 @@ void linear(Queue& queue, const Linear& op, const GemmPlan& plan, void* reordere
   const GemmCall call{.instance = plan.instance,
                       .problem = {.in = in.data,
                                   .in_stride = in.stride,
-                                  .in_scales = op.quantized_in.fixed_scale == 0 ? op.quantized_in.scales : nullptr,
-                                  .in_scale = op.quantized_in.fixed_scale,
                                   .weight = op.weight.data,
                                   .blocks = blocks,
                                   .depth = op.weight.num_inputs,
                                   .expert_offsets = op.weight.num_experts > 1 ? op.expert_offsets : nullptr,
+                                  .terms = {op.bias, op.weight.num_outputs,
+                                            op.quantized_in.fixed_scale == 0 ? op.quantized_in.scales : nullptr,
+                                            op.quantized_in.fixed_scale},
                                   .out = output_of(op)},
                       .epilogue = epilogue_of(op),
                       .how = {.num_splits = plan.num_splits,

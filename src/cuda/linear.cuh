@@ -12,7 +12,7 @@ namespace tessera::cuda {
 using namespace tile;
 using namespace tile::detail;
 
-using Epilogue = Chain<AddBias, AddMatrix, ActivateOneOf<Silu, GeluTanh, GeluErf, SoftCap>>;
+using Epilogue = RareThenCommon<Chain<AddMatrix, GeluErf, SoftCap>, SigmoidUnit>;
 
 struct GemmCall {
   int instance = 0;

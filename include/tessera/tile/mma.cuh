@@ -26,18 +26,6 @@ template <int num_columns, class Sum = float>
 struct Accumulator {
   static constexpr int count = num_columns / 2;
   Sum values[count];
-
-  // Removes the first `width` columns and moves the rest up. Registers cannot be indexed, so this is how a loop that is
-  // not unrolled walks them.
-  template <int width>
-  __device__ Accumulator<width> pop_columns() {
-    Accumulator<width> front;
-#pragma unroll
-    for (int i = 0; i < front.count; ++i) front.values[i] = static_cast<float>(values[i]);
-#pragma unroll
-    for (int i = front.count; i < count; ++i) values[i - front.count] = values[i];
-    return front;
-  }
 };
 
 // The same matrix rounded to T, as the left operand of another product.

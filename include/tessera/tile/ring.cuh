@@ -29,9 +29,15 @@ class Ring {
 
   // Producer: waits for the next stage to be free, and returns it. Its loads must count `bytes` on `full(stage)`.
   __device__ int acquire(Cursor<num_stages>& cursor, int bytes) {
+    const int stage = wait_until_free(cursor);
+    full_[stage].arrive_expecting(bytes);
+    return stage;
+  }
+
+  // The same, for a producer whose bytes another announces.
+  __device__ int wait_until_free(Cursor<num_stages>& cursor) {
     const int stage = cursor.stage;
     empty_[stage].wait(cursor.parity ^ 1);
-    full_[stage].arrive_expecting(bytes);
     cursor.advance();
     return stage;
   }

@@ -16,15 +16,6 @@ __device__ inline uint32_t peer_address(const void* pointer, int rank) {
   return address;
 }
 
-__device__ inline float4 load_from_peer(const float4* pointer, int rank) {
-  float4 v;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "r"(peer_address(pointer, rank))
-               : "memory");
-  return v;
-}
-
 // Through a shuffle, so that the compiler knows that the whole warp agrees and keeps what follows in uniform registers.
 __device__ inline int warp_index() { return __shfl_sync(0xffffffff, static_cast<int>(threadIdx.x) / 32, 0); }
 
@@ -81,6 +72,14 @@ class Barrier {
   uint64_t state_;
 };
 
+// Stores four values in block `rank`'s shared memory, and counts their 16 bytes on its barrier.
+__device__ inline void send_to_peer(float4* to, const float* values, Barrier& barrier, int rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   peer_address(to, rank)),
+               "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(peer_address(&barrier, rank))
+               : "memory");
+}
+
 // Between initialising barriers and the block or cluster barrier that announces them.
 __device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
@@ -96,8 +95,7 @@ __device__ inline void arrive_threads(int id, int num_threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(num_threads) : "memory");
 }
 
-// The cluster barrier, in halves. `cluster_arrive` publishes this thread's writes; the relaxed one does not.
-__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+// The cluster barrier, in halves. It does not publish this thread's writes.
 __device__ inline void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 

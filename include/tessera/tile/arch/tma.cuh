@@ -87,10 +87,12 @@ __device__ inline void tma_store(const CUtensorMap& map, int3 at, const void* fr
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map), "r"(at.x),
                "r"(at.y), "r"(at.z), "r"(shared_address(from))
                : "memory");
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Waits until all but this thread's last `pending` stores have read their shared memory.
+// Closes a group of this thread's stores, which may be empty.
+__device__ inline void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's last `pending` groups of stores have read their shared memory.
 template <int pending>
 __device__ inline void tma_wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(pending) : "memory");

@@ -22,19 +22,15 @@ struct ColumnPair {
   // The columns' numbers before packing, of `size` in all: if gated, all gates and then all values.
   __device__ int32_t low_index() const { return gated ? gated_index(column) : column; }
   __device__ int32_t high_index(int32_t size) const { return low_index() + (gated ? size / 2 : 8); }
-};
 
-struct AddBias {
-  const float* bias = nullptr;  // optional
-  int32_t size = 0;
-
-  template <int count>
-  __device__ void operator()(ColumnPair<count>& pair) const {
-    if (bias == nullptr) return;
-    const int32_t low_index = pair.low_index(), high_index = pair.high_index(size);
-    const float low = low_index < size ? bias[low_index] : 0, high = high_index < size ? bias[high_index] : 0;
+  // Applies a function to every sum, or only to the gates.
+  template <class Function>
+  __device__ void activate(Function function) {
 #pragma unroll
-    for (int i = 0; i < count; ++i) pair.low[i] += low, pair.high[i] += high;
+    for (int i = 0; i < count; ++i) low[i] = function(low[i]);
+    if (gated) return;
+#pragma unroll
+    for (int i = 0; i < count; ++i) high[i] = function(high[i]);
   }
 };
 
@@ -61,45 +57,41 @@ struct AddMatrix {
   }
 };
 
-__device__ inline float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-log2_e * x)); }
+// x * sigmoid(x * (linear + cubic * x^2)), on every sum or only on the gates.
+struct SigmoidUnit {
+  float linear = 0;  // times -log2(e), like `cubic`; 0 changes nothing
+  float cubic = 0;
 
-struct Silu {
-  __device__ float operator()(float x) const { return x * sigmoid(x); }
-};
+  static constexpr SigmoidUnit silu() { return {-log2_e}; }
 
-struct GeluTanh {
   // (1 + tanh(u)) / 2 is sigmoid(2u), which stays accurate where tanh nears -1.
-  __device__ float operator()(float x) const { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); }
-};
-
-struct GeluErf {
-  __device__ float operator()(float x) const { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
-};
-
-struct SoftCap {
-  float cap = 0;
-
-  __device__ float operator()(float x) const { return cap * (2 * sigmoid(2 * fast_reciprocal(cap) * x) - 1); }
-};
-
-// Applies the function numbered `choice`, counting from 1, to every sum or only to the gates. 0 applies none.
-template <class... Functions>
-struct ActivateOneOf : Functions... {
-  int choice = 0;
+  static constexpr SigmoidUnit gelu_tanh() { return {-log2_e * 1.59576912f, -log2_e * 1.59576912f * 0.044715f}; }
 
   template <int count>
   __device__ void operator()(ColumnPair<count>& pair) const {
-    int number = 0;
-    ((++number == choice ? apply(static_cast<const Functions&>(*this), pair) : void()), ...);
+    if (linear != 0)
+      pair.activate([&](float x) { return x * fast_reciprocal(1 + fast_exp2(x * fmaf(cubic * x, x, linear))); });
   }
+};
 
-  template <class Function, int count>
-  __device__ static void apply(Function function, ColumnPair<count>& pair) {
-#pragma unroll
-    for (int i = 0; i < count; ++i) pair.low[i] = function(pair.low[i]);
-    if (pair.gated) return;
-#pragma unroll
-    for (int i = 0; i < count; ++i) pair.high[i] = function(pair.high[i]);
+struct GeluErf {
+  bool wanted = false;
+
+  template <int count>
+  __device__ void operator()(ColumnPair<count>& pair) const {
+    if (wanted) pair.activate([](float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); });
+  }
+};
+
+// cap * tanh(x / cap).
+struct SoftCap {
+  float cap = 0;  // 0 changes nothing
+
+  template <int count>
+  __device__ void operator()(ColumnPair<count>& pair) const {
+    if (cap == 0) return;
+    const float factor = -2 * log2_e * fast_reciprocal(cap);
+    pair.activate([&](float x) { return cap * (2 * fast_reciprocal(1 + fast_exp2(factor * x)) - 1); });
   }
 };
 
@@ -108,6 +100,21 @@ struct Chain : Steps... {
   template <int count>
   __device__ void operator()(ColumnPair<count>& pair) const {
     (Steps::operator()(pair), ...);
+  }
+};
+
+// The GEMM has a loop for the common step alone and another for both. An epilogue's code is cold, and each jump over
+// some of it costs about a hundred cycles.
+template <class Rare, class Common>
+struct RareThenCommon {
+  bool needs_rare = false;
+  Common common;
+  Rare rare;
+
+  template <int count>
+  __device__ void operator()(ColumnPair<count>& pair) const {
+    if (needs_rare) rare(pair);
+    common(pair);
   }
 };
 

@@ -31,6 +31,8 @@ struct GemmOutput {
   int64_t stride = 0;
   bool gated = false;  // each column is the product of two of the weight's; see gated_column()
   OutputCodes codes;
+
+  __device__ bool is_only_halves() const { return type != OutputType::fp32 && codes.data == nullptr; }
 };
 
 // The tile's origin is the accumulator's corner, as an output row and a column of the packed weight. A gated result is
@@ -74,23 +76,29 @@ __device__ inline void store_elements(const ColumnPair<count>& pair, Bits* to, i
   }
 }
 
-// Straight from registers: the shortest way for a few rows, and whole sectors for fp32.
+// Straight from registers: the shortest way for a few rows.
+template <int count>
+__device__ inline void store_halves(const ColumnPair<count>& pair, const GemmOutput& out) {
+  store_elements(pair, static_cast<uint16_t*>(out.data), out.stride, out.num_columns, [&](float low, float high) {
+    const uint32_t both = pack(out.type == OutputType::bf16, low, high);
+    return uint2{both, both >> 16};
+  });
+}
+
+// The same, for any output. fp32 leaves in whole sectors.
 template <int count>
 __device__ inline void store_directly(const ColumnPair<count>& pair, const GemmOutput& out) {
-  if (out.type == OutputType::fp32) {
-    store_elements(pair, static_cast<uint32_t*>(out.data), out.stride, out.num_columns,
-                   [](float low, float high) { return uint2{__float_as_uint(low), __float_as_uint(high)}; });
-  } else if (out.data != nullptr) {
-    store_elements(pair, static_cast<uint16_t*>(out.data), out.stride, out.num_columns, [&](float low, float high) {
-      const uint32_t both = pack(out.type == OutputType::bf16, low, high);
-      return uint2{both, both >> 16};
-    });
-  }
   if (out.codes.data != nullptr) {
     store_elements(pair, out.codes.data, out.codes.stride, out.num_columns, [&](float low, float high) {
       const uint32_t both = out.codes.encode(low, high, 0, 0);
       return uint2{both, both >> 8};
     });
+  }
+  if (out.type == OutputType::fp32) {
+    store_elements(pair, static_cast<uint32_t*>(out.data), out.stride, out.num_columns,
+                   [](float low, float high) { return uint2{__float_as_uint(low), __float_as_uint(high)}; });
+  } else if (out.data != nullptr) {
+    store_halves(pair, out);
   }
 }
 
@@ -99,10 +107,9 @@ class StagedStore {
  public:
   static constexpr int chunk_rows = 64;
 
-  // TMA stops only at the end of the whole output, and codes leave eight at a time.
-  __device__ static bool can_store(const GemmTile& chunk, const GemmOutput& out) {
-    return out.type != OutputType::fp32 && (out.codes.data == nullptr || out.num_columns % 8 == 0) &&
-           (chunk.origin.row + chunk_rows <= chunk.end_row || chunk.end_row == out.num_rows);
+  // Codes, and the last rows of an expert, leave eight columns at a time.
+  __device__ static bool can_store(const GemmOutput& out, bool has_experts) {
+    return out.type != OutputType::fp32 && (out.num_columns % 8 == 0 || (out.codes.data == nullptr && !has_experts));
   }
 
   // `turn` is the buffer that this warpgroup used last.
@@ -112,16 +119,19 @@ class StagedStore {
     Buffer& buffer = buffers_[turn ^= 1];
     if (thread == 0) tma_wait_for_store_reads<1>();
     sync_threads(barrier, warpgroup_threads);
-    if (out.type == OutputType::bf16) {
-      transpose_into<bf16>(buffer, pair);
-    } else {
-      transpose_into<fp16>(buffer, pair);
-    }
+    transpose_into(buffer, pair, out.type == OutputType::bf16);
     fence_async_proxy();
     sync_threads(barrier, warpgroup_threads);
     const int32_t first_column = pair.gated ? chunk.origin.column / 2 : chunk.origin.column;
-    if (thread == 0 && out.data != nullptr) tma_store(map, {first_column, chunk.origin.row, 0}, &buffer);
-    if (out.codes.data != nullptr) store_codes(buffer, {chunk.origin.row, first_column}, chunk.end_row, out);
+    // TMA stops only at the end of the whole output.
+    const bool by_tma =
+        out.data != nullptr && (chunk.origin.row + chunk_rows <= chunk.end_row || chunk.end_row == out.num_rows);
+    if (thread == 0) {
+      if (by_tma) tma_store(map, {first_column, chunk.origin.row, 0}, &buffer);
+      tma_commit_stores();
+    }
+    if (!by_tma || out.codes.data != nullptr)
+      copy_out(buffer, {chunk.origin.row, first_column}, chunk.end_row, out, !by_tma && out.data != nullptr);
   }
 
   // Shared memory must outlive the stores that read it.
@@ -135,11 +145,10 @@ class StagedStore {
     SharedTile<uint16_t, chunk_rows, 32, 64> gated;
   };
 
-  template <Half T>
-  __device__ static void transpose_into(Buffer& buffer, const ColumnPair<chunk_rows / 4>& pair) {
+  __device__ static void transpose_into(Buffer& buffer, const ColumnPair<chunk_rows / 4>& pair, bool is_bf16) {
     const int warp = threadIdx.x % warpgroup_threads / warp_threads, lane = threadIdx.x % warp_threads;
-    const auto low = [&](int row) { return pack<T>(pair.low[row / 4], pair.low[row / 4 + 1]); };
-    const auto high = [&](int row) { return pack<T>(pair.high[row / 4], pair.high[row / 4 + 1]); };
+    const auto low = [&](int row) { return pack(is_bf16, pair.low[row / 4], pair.low[row / 4 + 1]); };
+    const auto high = [&](int row) { return pack(is_bf16, pair.high[row / 4], pair.high[row / 4 + 1]); };
     if (pair.gated) {
 #pragma unroll
       for (int row = 0; row < chunk_rows; row += 32) {
@@ -156,15 +165,21 @@ class StagedStore {
   }
 
   // stmatrix cannot transpose bytes, so codes are made from the 16-bit copy.
-  __device__ static void store_codes(Buffer& buffer, Coord origin, int32_t end_row, const GemmOutput& out) {
+  __device__ static void copy_out(Buffer& buffer, Coord origin, int32_t end_row, const GemmOutput& out,
+                                  bool halves_too) {
     const int thread = threadIdx.x % warpgroup_threads, shift = out.gated ? 2 : 3;
     const int column = (thread & ((1 << shift) - 1)) * 8;
     if (origin.column + column >= out.num_columns) return;
     const bool is_bf16 = out.type == OutputType::bf16;
-#pragma unroll 2
+#pragma unroll 1
     for (int row = thread >> shift; row < min(chunk_rows, end_row - origin.row); row += warpgroup_threads >> shift) {
       const uint4 bits =
           *reinterpret_cast<uint4*>(out.gated ? buffer.gated.at(row, column) : buffer.plain.at(row, column));
+      if (halves_too) {
+        *reinterpret_cast<uint4*>(static_cast<uint16_t*>(out.data) + (origin.row + row) * out.stride + origin.column +
+                                  column) = bits;
+      }
+      if (out.codes.data == nullptr) continue;
       const float2 a = unpack(is_bf16, bits.x), b = unpack(is_bf16, bits.y);
       const float2 c = unpack(is_bf16, bits.z), d = unpack(is_bf16, bits.w);
       *reinterpret_cast<uint2*>(out.codes.data + (origin.row + row) * out.codes.stride + origin.column + column) = {

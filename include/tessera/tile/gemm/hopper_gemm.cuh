@@ -1,14 +1,15 @@
-// The Hopper GEMM. One warp feeds a ring of stages with TMA; each consumer warpgroup multiplies 64 of the weight's
-// rows by the tile's input rows. Blocks are persistent, or, where there are too few tiles to occupy the chip, the
-// blocks of a cluster split one tile's depth and add their sums through each other's shared memory, in a fixed order.
+// The Hopper GEMM. Two warps feed a ring of stages with TMA, one with weights and one with inputs; each consumer
+// warpgroup multiplies 64 of the weight's rows by the tile's input rows. Blocks are persistent, or, where there are too
+// few tiles to occupy the chip, the blocks of a cluster split one tile's depth and add their sums through each other's
+// shared memory, in a fixed order.
 #pragma once
 
 #include <algorithm>
 
 #include "tessera/tile/arch/hopper.h"
 #include "tessera/tile/arch/launch.cuh"
-#include "tessera/tile/epilogue/scales.cuh"
 #include "tessera/tile/epilogue/store.cuh"
+#include "tessera/tile/epilogue/terms.cuh"
 #include "tessera/tile/gemm/products.cuh"
 #include "tessera/tile/ring.cuh"
 
@@ -17,30 +18,38 @@ namespace tessera::tile::detail {
 struct GemmProblem {
   const void* in = nullptr;  // row-major [out.num_rows][depth], of the product's input type
   int64_t in_stride = 0;
-  const float* in_scales = nullptr;  // of 8-bit rows; without them, each has `in_scale`
-  float in_scale = 1;
   const void* weight = nullptr;  // zero beyond the depth; not written by the kernel before
   BlockedWeight blocks;
   int32_t depth = 0;
   const int32_t* expert_offsets = nullptr;  // optional: each expert's first row, then the end of the last one's
+  GemmTerms terms;
   GemmOutput out;
 };
 
 struct GemmLaunch {
-  int num_splits = 1;  // of the depth: at most max_gemm_splits, and at most one for each step; 1 with experts
+  int num_splits =
+      1;  // of the depth: at most max_gemm_splits, and at most one for each step; 1 with experts or multicast
   int num_sms = 0;
   cudaStream_t stream = nullptr;
   bool overlap = false;
 };
 
-// `Product` is one of products.cuh.
+// `Product` is one of products.cuh, and `Epilogue` a RareThenCommon.
 template <GemmConfig config, class Product, class Epilogue>
 class HopperGemm {
   static constexpr int num_consumers = config.columns / mma_rows;
   static constexpr int consumer_threads = num_consumers * warpgroup_threads;
   static constexpr bool staged = config.rows >= 128;
-  static constexpr int chunk_rows = staged ? StagedStore::chunk_rows : std::min(config.rows, 32);
-  static constexpr int num_groups = config.rows / 8;  // of four accumulator registers
+  static constexpr int direct_rows = std::min(config.rows, 32);
+  static constexpr int chunk_rows = staged ? StagedStore::chunk_rows : direct_rows;
+  // Split sums are shared out in batches of rows. A group is eight rows: four registers in each thread.
+  static constexpr int batch_groups = config.rows == 128 ? 4 : config.rows >= 64 ? 2 : 1;
+  static constexpr int num_batches = config.rows / 8 / batch_groups;
+  static constexpr int max_parts = [] {
+    int most = 0;
+    for (int splits = 2; splits <= max_gemm_splits; ++splits) most = std::max(most, round_up(num_batches, splits));
+    return most;
+  }();
 
   using Block = typename Product::Block;
   using InputTile = SharedTile<typename Product::Input, config.rows, Block::format.depth()>;
@@ -62,10 +71,11 @@ class HopperGemm {
   struct Shared {
     union {
       Stage stages[num_stages];
-      float4 partial_sums[num_groups][consumer_threads];
+      float4 parts[max_parts][batch_groups][consumer_threads];
     };
     Store stores[num_consumers];
     Ring<num_stages> ring;
+    Barrier parts_arrived;
     ExpertTiles experts;
   };
 
@@ -75,15 +85,16 @@ class HopperGemm {
 
  public:
   // The widest tiles need the producer's registers, and those move only between whole warpgroups.
-  static constexpr bool moves_registers = config.rows > 128 || (config.rows == 128 && Block::format.has_group_scales());
-  static constexpr int threads = consumer_threads + (moves_registers ? warpgroup_threads : warp_threads);
+  static constexpr bool moves_registers = staged && num_consumers > 1;
+  static constexpr int threads = consumer_threads + (moves_registers ? warpgroup_threads : 2 * warp_threads);
 
   struct Parameters {
+    TileOrder order;                           // a column of it is `multicast` tiles wide
+    int16_t first_steps[max_gemm_splits + 1];  // of each split
+    GemmProblem problem;
+    Epilogue epilogue;
     CUtensorMap in_map, out_map;
     CUtensorMap edge_map;  // the input again, with a box as tall as the last tile: TMA is slow to fill in zeros
-    GemmProblem problem;
-    TileOrder order;  // a column of it is `multicast` tiles wide
-    Epilogue epilogue;
   };
 
   static cudaError_t run(const GemmProblem& problem, const Epilogue& epilogue, const GemmLaunch& how);
@@ -97,27 +108,41 @@ class HopperGemm {
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = warp_index();
 
-    if (threadIdx.x == consumer_threads) {
-      prefetch_map(p.problem.out.num_rows < config.rows ? p.edge_map : p.in_map);
-      shared.ring.init(consumer_threads / warp_threads * config.multicast);
-      publish_barriers();
-    }
-    if constexpr (config.multicast > 1) {
-      cluster_arrive_relaxed();
-      cluster_wait();
-    }
+    constexpr int weight_warp = consumer_threads / warp_threads;
     allow_next_kernel();
-    if (has_experts(p) && warp == 0) list_expert_tiles(p, shared.experts);
-    __syncthreads();
 
-    if (warp >= consumer_threads / warp_threads) {
-      if constexpr (moves_registers) shrink_registers<40>();
-      if (warp == consumer_threads / warp_threads && elect_one()) produce(p, shared);
+    // Weights do not depend on the kernel before, so they keep the memory bus busy while it ends. Their warp waits for
+    // nobody, if it can help it.
+    if (warp == weight_warp) {
+      if (elect_one()) {
+        shared.ring.init(consumer_threads / warp_threads * config.multicast);
+        shared.parts_arrived.init(1);
+        publish_barriers();
+      }
       __syncwarp();
-      if (gridDim.y > 1) cluster_arrive_relaxed(), cluster_wait();
+      arrive_threads(0, threads);
+    } else {
+      if (threadIdx.x == threads - 1) prefetch_map(p.problem.out.num_rows < config.rows ? p.edge_map : p.in_map);
+      sync_threads(0, threads);
+    }
+    if constexpr (config.multicast > 1) cluster_arrive_relaxed(), cluster_wait();
+
+    if (warp >= weight_warp) {
+      if constexpr (moves_registers) shrink_registers<40>();
+      // Twice over, so that a plain product's first loads follow no jump.
+      if (!has_experts(p)) {
+        if (warp == weight_warp && elect_one()) load_weights(p, shared, false);
+        if (warp == weight_warp + 1 && elect_one()) load_inputs(p, shared, false);
+      } else {
+        wait_for_expert_tiles(p, shared, warp == weight_warp);
+        if (warp == weight_warp && elect_one()) load_weights(p, shared, true);
+        if (warp == weight_warp + 1 && elect_one()) load_inputs(p, shared, true);
+      }
+      __syncwarp();
       if (gridDim.y > 1 || config.multicast > 1) cluster_arrive_relaxed(), cluster_wait();
     } else {
       if constexpr (moves_registers) grow_registers<232>();
+      if (has_experts(p)) wait_for_expert_tiles(p, shared, false);
       consume(p, shared, warp / 4);
     }
   }
@@ -128,13 +153,13 @@ class HopperGemm {
   }
   __device__ static int side() { return blockIdx.x % config.multicast; }
   __device__ static Range steps(const Parameters& p) {
-    return even_part(p.problem.blocks.num_steps, blockIdx.y, gridDim.y);
+    return {p.first_steps[blockIdx.y], p.first_steps[blockIdx.y + 1]};
   }
 
   // By one warp. Each lane counts the tiles of some consecutive experts.
   __device__ static void list_expert_tiles(const Parameters& p, ExpertTiles& list) {
     constexpr int each = max_gemm_experts / warp_threads;
-    const int first = threadIdx.x * each;
+    const int lane = threadIdx.x % warp_threads, first = lane * each;
     wait_for_previous_kernel();
     int rows[each + 1], num_tiles = 0;
 #pragma unroll
@@ -144,7 +169,7 @@ class HopperGemm {
     int end = num_tiles;
     for (int distance = 1; distance < warp_threads; distance *= 2) {
       const int before = __shfl_up_sync(0xffffffff, end, distance);
-      if (threadIdx.x >= distance) end += before;
+      if (lane >= distance) end += before;
     }
 #pragma unroll
     for (int i = each; i > 0; --i) {
@@ -154,18 +179,24 @@ class HopperGemm {
     if (first == 0) list.first_rows[0] = rows[0], list.first_tile_rows[0] = 0;
   }
 
+  __device__ static void wait_for_expert_tiles(const Parameters& p, Shared& shared, bool makes_them) {
+    __syncwarp();
+    if (makes_them) list_expert_tiles(p, shared.experts);
+    sync_threads(1 + num_consumers, threads);
+  }
+
   template <class Visit>
-  __device__ static void for_each_tile(const Parameters& p, const Shared& shared, Visit visit) {
+  __device__ static void for_each_tile(const Parameters& p, const Shared& shared, bool experts, Visit visit) {
     const int first = blockIdx.x / config.multicast, num_experts = p.problem.blocks.num_experts;
     int num_tiles = p.order.size(), num_workers = gridDim.x / config.multicast;
-    if (has_experts(p)) {
+    if (experts) {
       num_tiles = shared.experts.first_tile_rows[num_experts] * p.order.num_columns;
       num_workers = balanced_workers(max(num_tiles, 1), num_workers);
       if (first >= num_workers) return;
     }
     for (int index = first; index < num_tiles; index += num_workers) {
       GemmTile tile;
-      if (has_experts(p)) {
+      if (experts) {
         tile = shared.experts.find(index, num_experts, p.order.num_columns, config.rows);
       } else {
         const Coord at = p.order[index];
@@ -183,35 +214,47 @@ class HopperGemm {
     return tile.expert * num_bands + min(tile.origin.column / mma_rows + consumer, num_bands - 1);
   }
 
-  __device__ static void produce(const Parameters& p, Shared& shared) {
+  // An expert's tile reads on into the next one's rows, unless it is the matrix's last.
+  __device__ static int rows_to_load(const Parameters& p, const GemmTile& tile) {
+    const int edge_rows = p.problem.out.num_rows % config.rows;
+    return p.problem.out.num_rows - tile.origin.row <= edge_rows ? edge_rows : config.rows;
+  }
+
+  // This warp announces the input's bytes too.
+  __device__ static void load_weights(const Parameters& p, Shared& shared, bool experts) {
     const Reuse reuse = p.order.num_rows == 1 ? Reuse::once : Reuse::normal;
     const Range range = steps(p);
     const int block_bytes = BlockFormat{Product::kind, p.problem.blocks.format.scales_per_row}.bytes();
     Cursor<num_stages> cursor;
-    bool has_waited = false;
-
-    for_each_tile(p, shared, [&](const GemmTile& tile) {
-      // An expert's tile reads on into the next one's rows, unless it is the matrix's last.
-      const int rows_left = p.problem.out.num_rows - tile.origin.row, edge_rows = p.problem.out.num_rows % config.rows;
-      const bool is_edge = rows_left <= edge_rows;
-      const int stage_bytes = num_consumers * block_bytes + (is_edge ? edge_rows : config.rows) * num_panels * 128;
+    for_each_tile(p, shared, experts, [&](const GemmTile& tile) {
+      const int stage_bytes = num_consumers * block_bytes + rows_to_load(p, tile) * num_panels * 128;
       const char* next_blocks[num_consumers];
 #pragma unroll
       for (int i = 0; i < num_consumers; ++i) {
         const int64_t block = int64_t{band_of(p, tile, i)} * p.problem.blocks.num_steps + range.begin;
         next_blocks[i] = static_cast<const char*>(p.problem.weight) + block * block_bytes;
       }
-
-      const auto load_blocks = [&] {
+#pragma unroll 1
+      for (int step = range.begin; step < range.end; ++step) {
         const int stage = shared.ring.acquire(cursor, stage_bytes);
 #pragma unroll
         for (int i = 0; i < num_consumers; ++i) {
           bulk_load(&shared.stages[stage].blocks[i], next_blocks[i], block_bytes, shared.ring.full(stage), reuse);
           next_blocks[i] += block_bytes;
         }
-        return stage;
-      };
-      const auto load_input = [&](int step, int stage) {
+      }
+    });
+  }
+
+  __device__ static void load_inputs(const Parameters& p, Shared& shared, bool experts) {
+    const Range range = steps(p);
+    Cursor<num_stages> cursor;
+    for_each_tile(p, shared, experts, [&](const GemmTile& tile) {
+      const bool is_edge = rows_to_load(p, tile) < config.rows;
+      wait_for_previous_kernel();
+#pragma unroll 1
+      for (int step = range.begin; step < range.end; ++step) {
+        const int stage = shared.ring.wait_until_free(cursor);
         InputTile& in = shared.stages[stage].in;
         Barrier& full = shared.ring.full(stage);
 #pragma unroll
@@ -219,24 +262,13 @@ class HopperGemm {
           const int column = (step * num_panels + panel) * 64;
           if (config.multicast > 1 && !is_edge) {
             const int skipped = side() * (config.rows / config.multicast);
-            const uint16_t ranks = ((1 << config.multicast) - 1) << (blockIdx.y * config.multicast);
-            tma_multicast(in.box(skipped, panel), p.in_map, {column, tile.origin.row + skipped, 0}, full, ranks);
+            tma_multicast(in.box(skipped, panel), p.in_map, {column, tile.origin.row + skipped, 0}, full,
+                          (1 << config.multicast) - 1);
           } else {
             tma_load(in.box(0, panel), is_edge ? p.edge_map : p.in_map, {column, tile.origin.row, 0}, full);
           }
         }
-      };
-
-      int step = range.begin;
-      if (!has_waited && !has_experts(p)) {
-        // Weights do not depend on the kernel before, so they keep the memory bus busy while it ends.
-        const int count = min(num_stages, range.end - range.begin);
-        for (int stage = 0; stage < count; ++stage) load_blocks();
-        wait_for_previous_kernel();
-        for (int stage = 0; stage < count; ++stage) load_input(step++, stage);
-        has_waited = true;
       }
-      for (; step < range.end; ++step) load_input(step, load_blocks());
     });
   }
 
@@ -254,93 +286,118 @@ class HopperGemm {
 
     __device__ void release(int stage) {
       if constexpr (config.multicast > 1) {
-        shared.ring.release_to_peers(stage, blockIdx.y * config.multicast, config.multicast);
+        shared.ring.release_to_peers(stage, 0, config.multicast);
       } else {
         shared.ring.release(stage);
       }
     }
   };
 
-  __device__ static TileScales<config.rows> scales_of(const Parameters& p, const GemmTile& tile, int consumer) {
-    const GemmProblem& problem = p.problem;
-    const char* row_scales = static_cast<const char*>(problem.weight) + problem.blocks.row_scales_offset_bytes();
-    return {Block::format.has_row_scales()
-                ? reinterpret_cast<const float*>(row_scales) + band_of(p, tile, consumer) * mma_rows
-                : nullptr,
-            problem.in_scales + tile.origin.row, problem.in_scales != nullptr ? tile.end_row - tile.origin.row : 0,
-            problem.in_scale};
+  __device__ static const float* weight_scales(const Parameters& p, const GemmTile& tile) {
+    if (!Block::format.has_row_scales()) return nullptr;
+    const BlockedWeight blocks{Block::format, p.problem.blocks.num_bands, p.problem.blocks.num_steps,
+                               p.problem.blocks.num_experts};
+    const char* all = static_cast<const char*>(p.problem.weight) + blocks.row_scales_offset_bytes();
+    return reinterpret_cast<const float*>(all) + band_of(p, tile, 0) * mma_rows;
   }
 
   __device__ static void consume(const Parameters& p, Shared& shared, int consumer) {
     const GemmOutput& out = p.problem.out;
     Feed feed{shared, consumer, steps(p).end - steps(p).begin, p.problem.blocks.format.scales_per_row};
     [[maybe_unused]] int store_turn = 0;
-    wait_for_previous_kernel();
 
-    for_each_tile(p, shared, [&](GemmTile tile) {
-      TileScales<config.rows> scales = scales_of(p, tile, consumer);
+    for_each_tile(p, shared, has_experts(p), [&](GemmTile tile) {
+      tile.origin.column += consumer * mma_rows;
+      wait_for_previous_kernel();
+      const TileTerms<config.rows, sizeof(typename Product::Input) == 1> terms(
+          p.problem.terms, tile, weight_scales(p, tile), out.gated, p.problem.terms.bias != nullptr && blockIdx.y == 0);
       Accumulator<config.rows, typename Product::Sum> sums;
       Product::multiply(sums, feed);
-      const auto next_chunk = [&] {
-        Accumulator<chunk_rows> chunk = sums.template pop_columns<chunk_rows>();
-        if constexpr (sizeof(typename Product::Input) == 1) scales.apply_next(chunk);
-        return chunk;
-      };
-      tile.origin.column += consumer * mma_rows;
-      if (gridDim.y > 1) return add_splits(p, shared, next_chunk, tile);
 
       // In chunks, since the epilogue needs registers of its own; and in a loop, since fetching its code, which runs
       // too seldom to stay in the cache, takes longer than running it.
+      const int first_row = tile.origin.row;
+      const auto chunk = [&](int row) { return terms.template apply<chunk_rows>(sums, row - first_row); };
+      if (config.multicast == 1 && gridDim.y > 1) return add_splits(p, shared, chunk, tile);
+      if (!p.epilogue.needs_rare && (staged ? StagedStore::can_store(out, has_experts(p)) : out.is_only_halves())) {
 #pragma unroll 1
-      for (; tile.origin.row < tile.end_row; tile.origin.row += chunk_rows) {
-        const auto result = apply_epilogue(next_chunk(), tile, out.gated, p.epilogue);
-        if constexpr (staged) {
-          if (StagedStore::can_store(tile, out)) {
+        do {
+          const auto result = apply_epilogue(chunk(tile.origin.row), tile, out.gated, p.epilogue.common);
+          if constexpr (staged) {
             shared.stores[consumer].store(result, tile, out, p.out_map, 1 + consumer, store_turn);
-            continue;
+          } else {
+            store_halves(result, out);
           }
-        }
-        store_directly(result, out);
+        } while ((tile.origin.row += chunk_rows) < tile.end_row);
+      } else {
+#pragma unroll 1
+        do {
+          store_directly(apply_epilogue(terms.template apply<direct_rows>(sums, tile.origin.row - first_row), tile,
+                                        out.gated, p.epilogue),
+                         out);
+        } while ((tile.origin.row += direct_rows) < tile.end_row);
       }
     });
     if constexpr (staged) StagedStore::drain();
-    // A block may not end while a peer can still read its sums or arrive on its barriers.
-    if (gridDim.y > 1 || config.multicast > 1) cluster_arrive_relaxed(), cluster_wait();
+    // A block may not end while a peer can still arrive on its barriers.
+    if constexpr (config.multicast > 1) cluster_arrive_relaxed(), cluster_wait();
   }
 
-  // Every block parks its sums where its stages were, then finishes its share of the groups of eight rows.
-  template <class NextChunk>
-  __device__ static void add_splits(const Parameters& p, Shared& shared, NextChunk next_chunk, const GemmTile& tile) {
-    sync_threads(1 + num_consumers, consumer_threads);
-#pragma unroll
-    for (int first = 0; first < num_groups; first += chunk_rows / 8) {
-      const Accumulator<chunk_rows> chunk = next_chunk();
-#pragma unroll
-      for (int group = 0; group < chunk_rows / 8; ++group) {
-        const float* v = chunk.values + 4 * group;
-        shared.partial_sums[first + group][threadIdx.x] = {v[0], v[1], v[2], v[3]};
-      }
+  // The blocks take the batches in turn. Once none needs its stages, each puts every batch of its sums in the block
+  // that finishes it, where the parts of a batch lie side by side.
+  template <class Chunk>
+  __device__ static void add_splits(const Parameters& p, Shared& shared, Chunk chunk_at, const GemmTile& tile) {
+    constexpr int batch_rows = 8 * batch_groups;
+    const int num_splits = gridDim.y, num_rows = tile.end_row - tile.origin.row;
+    cluster_arrive_relaxed();
+    if (threadIdx.x == 0) {
+      int num_parts = 0;
+      for (int batch = blockIdx.y; batch * batch_rows < num_rows; batch += num_splits) num_parts += num_splits - 1;
+      shared.parts_arrived.arrive_expecting(num_parts * sizeof(shared.parts[0]));
     }
-    cluster_arrive();
     cluster_wait();
 
-    // Several groups at a time, so that their reads are in flight together.
-    constexpr int batch = num_groups >= 16 ? 4 : num_groups >= 8 ? 2 : 1;
-    const int num_splits = gridDim.y;
-    for (int first = blockIdx.y * batch; first < num_groups; first += num_splits * batch) {
-      Accumulator<8 * batch> total{};
-#pragma unroll 4
+    int owner = 0, part = blockIdx.y;
+#pragma unroll 1
+    for (int row = 0; row < num_rows; row += chunk_rows) {
+      const Accumulator<chunk_rows> chunk = chunk_at(tile.origin.row + row);
+#pragma unroll
+      for (int batch = 0; batch < chunk_rows / batch_rows; ++batch) {
+        if (row + batch * batch_rows >= num_rows) break;
+#pragma unroll
+        for (int i = 0; i < batch_groups; ++i) {
+          const float* v = chunk.values + 4 * (batch * batch_groups + i);
+          if (owner == blockIdx.y) {
+            shared.parts[part][i][threadIdx.x] = {v[0], v[1], v[2], v[3]};
+          } else {
+            send_to_peer(&shared.parts[part][i][threadIdx.x], v, shared.parts_arrived, owner);
+          }
+        }
+        if (++owner == num_splits) owner = 0, part += num_splits;
+      }
+    }
+
+    shared.parts_arrived.wait(0);
+#pragma unroll 1
+    for (int first = 0; (first + blockIdx.y) * batch_rows < num_rows; first += num_splits) {
+      Accumulator<batch_rows> total{};
+#pragma unroll 1
       for (int split = 0; split < num_splits; ++split) {
 #pragma unroll
-        for (int i = 0; i < batch; ++i) {
-          const float4 part =
-              load_from_peer(&shared.partial_sums[first + i][threadIdx.x], split * config.multicast + side());
+        for (int i = 0; i < batch_groups; ++i) {
+          const float4 four = shared.parts[first + split][i][threadIdx.x];
           float* v = total.values + 4 * i;
-          v[0] += part.x, v[1] += part.y, v[2] += part.z, v[3] += part.w;
+          v[0] += four.x, v[1] += four.y, v[2] += four.z, v[3] += four.w;
         }
       }
-      const GemmTile share{{tile.origin.row + 8 * first, tile.origin.column}, tile.end_row};
-      store_directly(apply_epilogue(total, share, p.problem.out.gated, p.epilogue), p.problem.out);
+      const GemmTile share{{tile.origin.row + static_cast<int>(first + blockIdx.y) * batch_rows, tile.origin.column},
+                           tile.end_row};
+      const GemmOutput& out = p.problem.out;
+      if (!p.epilogue.needs_rare && out.is_only_halves()) {
+        store_halves(apply_epilogue(total, share, out.gated, p.epilogue.common), out);
+      } else {
+        store_directly(apply_epilogue(total, share, out.gated, p.epilogue), out);
+      }
     }
   }
 };
@@ -358,12 +415,18 @@ cudaError_t HopperGemm<config, Product, Epilogue>::run(const GemmProblem& proble
   const BlockedWeight& blocks = problem.blocks;
   const bool has_experts = problem.expert_offsets != nullptr;
   Parameters p{
-      .problem = problem,
       .order = {ceil_div(out.num_rows, config.rows), ceil_div(blocks.num_bands, num_consumers * config.multicast)},
+      .problem = problem,
       .epilogue = epilogue};
   if (blocks.format.kind != Product::kind || blocks.num_experts > max_gemm_experts ||
-      how.num_splits > blocks.num_steps || how.num_splits * config.multicast > (has_experts ? 1 : max_gemm_splits)) {
+      how.num_splits > blocks.num_steps ||
+      how.num_splits > (has_experts || config.multicast > 1 ? 1 : max_gemm_splits) ||
+      (has_experts && config.multicast > 1)) {
     return cudaErrorInvalidValue;
+  }
+
+  for (int split = 0; split < how.num_splits; ++split) {
+    p.first_steps[split + 1] = static_cast<int16_t>(even_part(blocks.num_steps, split, how.num_splits).end);
   }
 
   const auto in_shape = [&](int box_rows) {

@@ -45,19 +45,12 @@ struct DirectProduct {
     for (int step = 0; step < feed.num_steps; ++step) {
       const int stage = feed.receive();
       start_product_transposed(sums, feed.block(stage).template tile<T>(), feed.input(stage), step > 0);
-      if constexpr (rows >= 128) {
-        // Tensor cores are the limit: keep one product queued behind the one that runs.
-        wgmma_wait<1>();
-        if (step > 0) feed.release(previous);
-        previous = stage;
-      } else {
-        // Memory is the limit: hand the stage back at once.
-        wgmma_wait<0>();
-        feed.release(stage);
-      }
+      wgmma_wait<1>();  // one product stays queued behind the one that runs
+      if (step > 0) feed.release(previous);
+      previous = stage;
     }
     finish_product<0>(sums);
-    if constexpr (rows >= 128) feed.release(previous);
+    feed.release(previous);
   }
 };
 

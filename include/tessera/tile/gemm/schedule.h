@@ -34,6 +34,7 @@ struct TileOrder {
   TESSERA_HOST_DEVICE constexpr int32_t size() const { return num_rows * num_columns; }
 
   TESSERA_HOST_DEVICE constexpr Coord operator[](int32_t index) const {
+    if (num_rows == 1) return {0, index};  // a decode's first load waits for any division
     const int32_t first_row = index / (band_rows * num_columns) * band_rows;
     const int32_t height = num_rows - first_row < band_rows ? num_rows - first_row : band_rows;
     const int32_t in_band = index - first_row * num_columns;
