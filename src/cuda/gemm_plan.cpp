@@ -9,22 +9,22 @@ namespace {
 
 using tile::detail::GemmConfig;
 
-// What a step costs beyond that of the same tile in 16 bits.
+// What a step of each kind costs, beside one of 16-bit weights.
 struct StepCost {
-  double multiplies = 1;  // times as long on the tensor cores
-  double widening_us = 0;
+  double multiplies = 1;    // times as long on the tensor cores
+  double warpgroup_us = 0;  // to widen the weights or to scale the sums
 };
 
-StepCost step_cost(WeightKind kind) {
+constexpr StepCost step_cost(WeightKind kind) {
   switch (kind) {
     case WeightKind::fp8_groups:
-      return {1.1, 0};
+      return {0.729, 0.011};
     case WeightKind::w8a16:
-      return {2, 0.3};
+      return {1.241, 0.132};
     case WeightKind::w4a16:
-      return {2, 0.2};
+      return {1.452, 0.119};
     case WeightKind::w4a8:
-      return {1.2, 0.2};
+      return {0.953, 0.084};
     default:
       return {};
   }
@@ -32,29 +32,29 @@ StepCost step_cost(WeightKind kind) {
 
 // Only the order of these estimates matters. The constants were fitted to `kernel_bench sweep`.
 double estimate_us(int32_t num_rows, const BlockedWeight& weight, GemmConfig config, int num_splits, const Chip& chip) {
-  // Rows fall unevenly among experts, and on average each leaves half a tile empty.
+  // Rows fall unevenly among experts, and on average each leaves over half a tile empty.
   const int num_used = std::min(weight.num_experts, num_rows);
-  const int tile_rows =
+  const int tiles_down =
       num_used == 1 ? ceil_div(num_rows, config.rows) : std::max(num_used, num_rows / config.rows + num_used * 5 / 8);
-  const int num_tiles = tile_rows * ceil_div(weight.num_bands * 64, config.columns);
+  const int num_tiles = tiles_down * ceil_div(weight.num_bands * 64, config.columns);
   const int num_rounds = ceil_div(num_tiles, chip.max_clusters[num_splits]);
   const int num_steps = ceil_div(weight.num_steps, num_splits);
-  const double area = config.rows * config.columns / (256.0 * 128);
+  const int rows = std::min(num_rows, config.rows), num_consumers = config.columns / 64;
   const BlockFormat format = weight.format;
   const StepCost cost = step_cost(format.kind);
 
-  const double multiply_us = cost.multiplies * (0.544 * area + 0.188 * (config.rows + config.columns) / 384);
-  const int stage_bytes =
-      std::min(num_rows, config.rows) * format.depth() * format.input_bytes() + config.columns / 64 * format.bytes();
-  const double load_us = 0.161 * stage_bytes / 16384;
-  const double stall_us = config.rows < 128 ? 0.047 * (1 + config.rows / 64.0) : 0;  // no product is kept queued
-  const double compute_us = num_rounds * num_steps * (std::max({multiply_us, load_us, cost.widening_us}) + stall_us);
+  const double multiply_us =
+      cost.multiplies * (0.489 * config.rows * config.columns / 32768 + 0.183 * (config.rows + config.columns) / 384) +
+      cost.warpgroup_us * (num_consumers + 0.25);
+  const double load_us = 0.17 * (rows * format.depth() * format.input_bytes() + num_consumers * format.bytes()) / 16384;
+  const double compute_us = num_rounds * num_steps * (std::max(multiply_us, load_us) + 0.02);
 
   const double idle_share = 1 - static_cast<double>(num_tiles) * num_splits / num_rounds / chip.num_sms();
   const double weight_bytes = static_cast<double>(weight.bytes()) * num_used / weight.num_experts;
-  const double memory_us = weight_bytes / chip.bytes_per_us * (1 + 0.178 * idle_share);
+  const double memory_us = weight_bytes / chip.bytes_per_us * (1 + 0.029 * idle_share);
 
-  const double finish_us = num_splits > 1 ? 1.107 + 4.427 * area + 0.164 * num_splits : 1.035 * area;
+  const double area = rows * config.columns / 32768.0;
+  const double finish_us = num_splits > 1 ? 0.586 + 4.771 * area + 0.08 * num_splits : 0.56 * area;
   return std::hypot(compute_us, memory_us) + num_rounds * finish_us;
 }
 
