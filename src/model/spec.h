@@ -105,7 +105,7 @@ struct ModelSpec {
 
   Rope local_rope;            // in place of `rope`, for the layers that ask
   int32_t pair_distance = 0;  // as in RopeStore
-  // With long frequencies: a sequence that may outgrow this many tokens is `long_context` from its first. Otherwise 0.
+  // With long frequencies: a sequence of more tokens than this is `long_context` from its first. Otherwise 0.
   int32_t short_context = 0;
   // All of a prompt's tokens but the last are its slices' `prefix_keys`, so it runs in one step and shares no pages
   // with other prompts.

@@ -9,6 +9,7 @@
 #include "base/format.h"
 #include "checkpoint/scratch_folder.h"
 #include "cpu/cpu_backend.h"
+#include "model/adapters.h"
 #include "model/weights.h"
 
 namespace tessera {
@@ -252,6 +253,106 @@ TEST(RandomWeights, FillThePlannedAllocationWithUnitGainsAndDistinctMatrices) {
   EXPECT_FALSE(std::ranges::equal(bytes_of(weights.layers[0].qkv.weight), bytes_of(weights.layers[1].qkv.weight)));
   const Weights again = random_weights(spec, *backend, DType::fp32);
   EXPECT_TRUE(std::ranges::equal(bytes_of(weights.layers[1].mlp_in.weight), bytes_of(again.layers[1].mlp_in.weight)));
+}
+
+// An adapter for a two-layer model of width 8, whose tensors hold ones.
+class StoredAdapter : public testing::Test {
+ protected:
+  AdapterFiles open(const std::string& settings) {
+    folder_.write("adapter_config.json", "{" + settings + "}");
+    std::string header;
+    std::vector<float> values;
+    for (const auto& [name, shape] : tensors_) {
+      const size_t begin = values.size();
+      values.resize(begin + shape[0] * shape[1], 1);
+      header += format_text(R"({}"{}":{{"dtype":"F32","shape":[{},{}],"data_offsets":[{},{}]}})", begin == 0 ? "" : ",",
+                            name, shape[0], shape[1], 4 * begin, 4 * values.size());
+    }
+    const std::string data(reinterpret_cast<const char*>(values.data()), 4 * values.size());
+    // Earlier adapters still map the old file.
+    std::filesystem::remove(folder_.path() / "adapter_model.safetensors");
+    folder_.write("adapter_model.safetensors", safetensors_file("{" + header + "}", data));
+    return open_adapter(folder_.path(), spec_);
+  }
+
+  void adapt(const std::string& module, size_t rank) {
+    tensors_["base_model.model." + module + ".lora_A.weight"] = {rank, 8};
+    tensors_["base_model.model." + module + ".lora_B.weight"] = {8, rank};
+  }
+
+  std::string lora_error(const std::string& settings) {
+    return error_of([&] { open(R"("peft_type":"LORA",)" + settings); });
+  }
+
+  const ModelSpec spec_ =
+      spec_of("qwen3_moe", R"("vocab_size":50,"hidden_size":8,"num_hidden_layers":2,"num_attention_heads":1,)"
+                           R"("num_key_value_heads":1,"moe_intermediate_size":8,"num_experts":8)");
+  ScratchFolder folder_;
+  std::map<std::string, std::array<size_t, 2>> tensors_;
+};
+
+TEST_F(StoredAdapter, SettingsThatAreNotSupportedAreRefusedByName) {
+  EXPECT_THAT(error_of([&] { open_adapter(folder_.path(), spec_); }), HasSubstr("has no adapter_config.json"));
+  adapt("model.layers.0.self_attn.q_proj", 8);
+  EXPECT_EQ(lora_error(R"("use_dora":false,"modules_to_save":null,"bias":"none","init_lora_weights":true)"),
+            "no error");
+  for (const std::string setting :
+       {R"("use_dora":true)", R"("modules_to_save":["lm_head"])", R"("bias":"all")", R"("lora_bias":true)",
+        R"("init_lora_weights":"pissa")", R"("target_parameters":["x"])", R"("layer_replication":[[0,1]])",
+        R"("alora_invocation_tokens":[1])", R"("task_type":"SEQ_CLS")", R"("alpha_pattern":{"(":1})", R"("r":"8")"}) {
+    EXPECT_THAT(lora_error(setting), HasSubstr("has " + setting.substr(1, setting.find('"', 1) - 1) + " = "));
+  }
+  EXPECT_THAT(error_of([&] { open(R"("peft_type":"PREFIX_TUNING")"); }), HasSubstr("PREFIX_TUNING"));
+}
+
+TEST_F(StoredAdapter, TensorsThatDoNotFitTheModelAreNamed) {
+  for (const char* module : {"lm_head", "model.embed_tokens", "model.layers.0.mlp.gate",
+                             "model.layers.2.self_attn.q_proj", "model.layers.0.mlp.experts.0.up_proj"}) {
+    adapt(module, 8);
+    EXPECT_THAT(lora_error(R"("r":8)"), HasSubstr(module));
+    tensors_.clear();
+  }
+  EXPECT_THAT(lora_error(R"("r":8)"), HasSubstr("adapts none"));
+  adapt("model.layers.1.self_attn.o_proj", 4);
+  EXPECT_THAT(lora_error(R"("r":8)"), HasSubstr("[8, 8]"));
+  EXPECT_THAT(lora_error(R"("r":100000)"), HasSubstr("ranks from 1 to"));
+  tensors_.erase(tensors_.begin());
+  EXPECT_THAT(lora_error(R"("r":4)"), HasSubstr("o_proj.lora_A.weight"));
+}
+
+TEST_F(StoredAdapter, PatternsOverrideTheRankAndAlphaOfTheModulesThatEndInThem) {
+  adapt("model.layers.0.self_attn.q_proj", 4);
+  adapt("model.layers.1.self_attn.q_proj", 16);
+  adapt("model.layers.1.self_attn.v_proj", 4);
+  const std::string settings = R"("peft_type":"LORA","r":4,"lora_alpha":8,"rank_pattern":{"1.self_attn.q_proj":16},)"
+                               R"("alpha_pattern":{"proj":1000,"[kv]_proj":2})";
+  const auto scales = [](const AdapterFiles& adapter) {
+    std::vector<float> values;
+    for (const auto& [module, update] : adapter.updates) values.push_back(update.scale);
+    return values;
+  };
+  EXPECT_EQ(scales(open(settings)), (std::vector{2.0f, 0.5f, 0.5f}));
+  EXPECT_EQ(scales(open(settings + R"(,"use_rslora":true)")), (std::vector{4.0f, 2.0f, 1.0f}));
+}
+
+TEST_F(StoredAdapter, EachPromptHasIdsOfItsOwnAndNoLoraSlot) {
+  std::vector<AdapterFiles> files;
+  tensors_ = {{"prompt_embeddings", {2, 8}}};
+  files.push_back(open(R"("peft_type":"PROMPT_TUNING","num_virtual_tokens":2)"));
+  files.push_back(open(R"("peft_type":"PROMPT_TUNING","num_virtual_tokens":2)"));
+  tensors_.clear();
+  adapt("model.layers.1.self_attn.k_proj", 9);
+  files.push_back(open(R"("peft_type":"LORA","r":9)"));
+
+  const std::unique_ptr<Backend> backend = make_cpu_backend(1);
+  const Adapters adapters = load_adapters(spec_, files, *backend, DType::fp32);
+  EXPECT_EQ(adapters.uses[0].virtual_ids, (std::vector{50, 51}));
+  EXPECT_EQ(adapters.uses[1].virtual_ids, (std::vector{52, 53}));
+  EXPECT_EQ(static_cast<const float*>(adapters.virtual_tokens.row(3))[7], 1);
+  EXPECT_EQ(adapters.uses[1].slice_adapter, no_adapter);
+  EXPECT_EQ(adapters.uses[2].slice_adapter, 0);
+  EXPECT_EQ(adapters.layers[0].qkv.rank, 0);
+  EXPECT_EQ(adapters.layers[1].qkv.rank, 16);
 }
 
 }  // namespace
