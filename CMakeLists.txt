@@ -31,3 +31,7 @@ if(TESSERA_TESTS)
   endforeach()
   add_subdirectory(bench)
 endif()
+
+if(TESSERA_TESTS OR TESSERA_FUZZ)
+  add_subdirectory(tests/fuzz)
+endif()

@@ -21,6 +21,10 @@ if(TESSERA_SANITIZE)
 else()
   add_link_options(-static-libstdc++ -static-libgcc)
 endif()
+if(TESSERA_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link -D_GLIBCXX_ASSERTIONS -ffunction-sections)
+  add_link_options(-fsanitize=fuzzer -Wl,--gc-sections)
+endif()
 
 # tessera_library(NAME SOURCES ... [USES ...]) declares the static library tessera_NAME.
 function(tessera_library name)

@@ -1,0 +1,28 @@
+add_custom_target(fuzzers)
+if(NOT TESSERA_FUZZ)
+  add_compile_options(-O0)
+endif()
+
+add_library(json_mutator OBJECT json_mutator.cpp)
+target_link_libraries(json_mutator PRIVATE tessera_base)
+if(TESSERA_FUZZ)
+  target_compile_options(json_mutator PRIVATE -fno-sanitize=fuzzer-no-link,undefined)
+endif()
+
+# fuzzer(NAME LIBRARY...) declares NAME_fuzz. A build of the tests only compiles it, so that it keeps up with the code.
+function(fuzzer name)
+  if(TESSERA_FUZZ)
+    add_executable(${name}_fuzz ${name}_fuzz.cpp)
+  else()
+    add_library(${name}_fuzz OBJECT ${name}_fuzz.cpp)
+  endif()
+  target_link_libraries(${name}_fuzz PRIVATE ${ARGN})
+  add_dependencies(fuzzers ${name}_fuzz)
+endfunction()
+
+fuzzer(grammar tessera_grammar json_mutator)
+fuzzer(jinja tessera_jinja)
+fuzzer(reply tessera_text)
+fuzzer(request tessera_protocol json_mutator)
+fuzzer(safetensors tessera_checkpoint json_mutator)
+fuzzer(tokenizer tessera_text json_mutator)
