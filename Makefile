@@ -4,7 +4,8 @@
 #   make run         answer PROMPT with MODEL, passing RUN_FLAGS to `tessera run`
 #   make test        run the C++ and Python tests
 #   make lint        check formatting, clang-tidy, ruff and mypy
-#   make acceptance  run the slow checks: real models, a browser, a soak, sanitizers, a bare system
+#   make fuzz        fuzz each parser, or those in FUZZERS, for FUZZ_SECONDS (600)
+#   make acceptance  run the slow checks: real models, a browser, a soak, sanitizers, fuzzers, a bare system
 #   make dist        pack the portable archive into dist/
 #
 # CUDA=1 or CUDA=0 overrides the default, which is to build the CUDA back end only where there is a GPU, and
@@ -38,7 +39,7 @@ export MODEL PROMPT
 configure = $(if $(filter 1,$(CUDA)),nvcc=$$(scripts/find-nvcc) && CUDACXX=$$nvcc) \
   cmake --preset $(1) -DTESSERA_CUDA=$(CUDA) --log-level=WARNING
 
-.PHONY: build run dist test build-tests lint acceptance
+.PHONY: build run dist test build-tests lint fuzz acceptance
 .NOTPARALLEL:
 
 # Standard output is kept for the answer of `make run`.
@@ -53,27 +54,36 @@ run: build
 dist: build
 	@scripts/dist build dist
 
+# The Python packages download while the compiler runs.
 build-tests:
-	scripts/install build test
+	scripts/install build gtest
 	$(call configure,test)
-	cmake --build --preset test
+	scripts/install test & cmake --build --preset test; built=$$?; wait $$! && exit $$built
 
 test: build-tests
 	ctest --preset test
 	.venv/bin/pytest -m 'not acceptance'
 
 lint:
-	scripts/install build test lint
+	scripts/install build gtest
+	scripts/install test lint
 	$(call configure,test)
 	scripts/lint
+
+fuzz:
+	scripts/install build fuzz
+	cmake --preset fuzz --log-level=WARNING
+	cmake --build --preset fuzz
+	scripts/fuzz $(FUZZERS)
 
 # Sanitizers hold on to freed memory, so they get only the short soak.
 # ThreadSanitizer cannot lay out its shadow memory under the address randomisation of recent kernels.
 acceptance: build-tests
-	scripts/install browser
+	scripts/install acceptance
 	.venv/bin/pytest -m acceptance
 	cmake --preset asan && cmake --build --preset asan && ctest --preset asan
 	TESSERA_BUILD_DIR=build-asan .venv/bin/pytest tests/server -m 'not acceptance and not hub'
 	cmake --preset tsan && cmake --build --preset tsan && setarch --addr-no-randomize ctest --preset tsan
 	TESSERA_BUILD_DIR=build-tsan setarch --addr-no-randomize .venv/bin/pytest tests/server -m 'not acceptance and not hub'
+	$(MAKE) fuzz
 	scripts/check-bare-system
