@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <array>
 #include <fstream>
 #include <thread>
 
@@ -82,6 +83,33 @@ TEST(Tokenizer, RefusesTextThatIsNotUtf8) {
 TEST(Tokenizer, RefusesTextPastItsLimit) {
   const std::string text = repeated(std::string(1'000'000, 'a'), 64) + "a";
   EXPECT_TRUE(fails_with("at most 64000000", [&] { tiny_byte_fallback().encode(text, false); }));
+}
+
+TEST(Tokenizer, RefusesAStripWhoseCountsWouldOnlyRoundOrWrapToSupportedOnes) {
+  const auto strip = [](std::string_view start, std::string_view stop) {
+    with_sections(format_text(R"("decoder": {{"type": "Sequence", "decoders": [{{"type": "Fuse"}},
+        {{"type": "Strip", "content": " ", "start": {}, "stop": {}}}]}})",
+                              start, stop));
+  };
+  EXPECT_NO_THROW(strip("1", "0"));
+  for (const char* count : {"1e39", "0.5", "4294967296", "4294967297", "false"}) {
+    EXPECT_TRUE(fails_with("a Strip", [&] { strip(count, "0"); })) << count;
+    EXPECT_TRUE(fails_with("a Strip", [&] { strip("1", count); })) << count;
+  }
+}
+
+TEST(Tokenizer, RefusesStepsThatMultiplyATextWithoutBound) {
+  const char* doubling = R"({"type": "Replace", "pattern": {"String": "a"}, "content": "aa"})";
+  const std::array<const char*, 3> cases[] = {
+      {"normalizer", "normalizers", doubling},
+      {"decoder", "decoders", doubling},
+      {"pre_tokenizer", "pretokenizers", R"({"type": "ByteLevel"})"},
+      {"pre_tokenizer", "pretokenizers", R"({"type": "Metaspace", "replacement": "  "})"}};
+  for (const auto& [section, list, step] : cases) {
+    const std::string sequence = format_text(R"("{}": {{"type": "Sequence", "{}": [{}{}]}})", section, list,
+                                             repeated(std::string(step) + ",", 40), step);
+    EXPECT_TRUE(fails_with("times as long", [&] { with_sections(sequence); })) << section << step;
+  }
 }
 
 TEST(Tokenizer, NamesWhatItDoesNotSupport) {

@@ -41,6 +41,23 @@ int32_t id_from(const Node& node) {
 
 [[noreturn]] void refuse(std::string_view what) { fail("{} is not supported", what); }
 
+// Steps that lengthen a text multiply each other, so a few dozen would make one letter fill the memory.
+class Growth {
+ public:
+  // A step that makes at most `factor` bytes of each.
+  void multiply(size_t factor) {
+    factor_ *= std::max<size_t>(factor, 1);
+    if (factor_ > max_factor) refuse(format_text("a pipeline that can make a text over {} times as long", max_factor));
+  }
+
+  // A step that puts `text` beside each byte, at worst.
+  void insert(std::string_view text) { multiply(1 + text.size()); }
+
+ private:
+  static constexpr size_t max_factor = 16384;
+  size_t factor_ = 1;
+};
+
 // Names the file and the section in whatever goes wrong inside `read`.
 template <class Read>
 auto within(std::string_view source, std::string_view section, Read read) {
@@ -71,19 +88,30 @@ Pattern read_pattern(const Node& component) {
   return literal != nullptr ? Pattern::literal(text_of(*literal)) : Pattern::regex(text_of(pattern.at("Regex")));
 }
 
-NormalizerStep read_normalizer_step(const Node& node) {
+const std::string& read_replacement(const Node& component, Growth& growth) {
+  const std::string& content = text_of(component.at("content"));
+  growth.insert(content);  // a pattern may match the empty text
+  return content;
+}
+
+NormalizerStep read_normalizer_step(const Node& node, Growth& growth) {
   const std::string& type = text_of(node.at("type"));
   if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
     const UnicodeForm form{.composed = type.ends_with('C'), .compatibility = type.size() == 4};
+    growth.multiply(form.compatibility ? 11 : 3);  // Unicode's own bounds, for UTF-8
     // At worst a mathematical letter of four bytes becomes ASCII.
     return {[form](std::string_view text) { return to_unicode_form(text, form); }, 4};
   }
-  if (type == "Lowercase") return {to_lowercase, 3};  // the Kelvin sign becomes k
+  if (type == "Lowercase") {
+    growth.multiply(2);
+    return {to_lowercase, 3};  // the Kelvin sign becomes k
+  }
   if (type == "Prepend") {
+    growth.insert(text_of(node.at("prepend")));
     return {[prefix = text_of(node.at("prepend"))](std::string_view text) { return prefix + std::string(text); }};
   }
   if (type == "Replace") {
-    const std::string& content = text_of(node.at("content"));
+    const std::string& content = read_replacement(node, growth);
     const Node* literal = find(node.at("pattern"), "String");
     const bool shrinks = literal != nullptr && !content.empty() && text_of(*literal).size() > content.size();
     return {[pattern = read_pattern(node), content](std::string_view text) { return pattern.replace(text, content); },
@@ -98,9 +126,9 @@ NormalizerStep read_normalizer_step(const Node& node) {
   refuse(type);
 }
 
-Normalizer read_normalizer(const Node* section) {
+Normalizer read_normalizer(const Node* section, Growth& growth) {
   Normalizer steps;
-  for (const Node* node : components(section, "normalizers")) steps.push_back(read_normalizer_step(*node));
+  for (const Node* node : components(section, "normalizers")) steps.push_back(read_normalizer_step(*node, growth));
   return steps;
 }
 
@@ -122,7 +150,7 @@ std::string read_prepend_scheme(const Node& metaspace) {
   return scheme;
 }
 
-std::vector<PreTokenizerStep> read_pre_tokenizer(const Node* section) {
+std::vector<PreTokenizerStep> read_pre_tokenizer(const Node* section, Growth& growth) {
   std::vector<PreTokenizerStep> steps;
   const auto split = [&](std::string_view regex, SplitBehavior behavior, bool invert = false) {
     steps.push_back(split_words(Pattern::regex(regex), behavior, invert));
@@ -131,6 +159,7 @@ std::vector<PreTokenizerStep> read_pre_tokenizer(const Node* section) {
     const Node& node = *component;
     const std::string& type = text_of(node.at("type"));
     if (type == "ByteLevel") {
+      growth.multiply(4);  // a space before each byte, and two bytes for either
       if (flag(node, "add_prefix_space", true)) steps.push_back(prefix_words(" ", false));
       if (flag(node, "use_regex", true)) {
         split(R"('(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)", SplitBehavior::isolated);
@@ -139,6 +168,7 @@ std::vector<PreTokenizerStep> read_pre_tokenizer(const Node* section) {
     } else if (type == "Metaspace") {
       const std::string& mark = text_of(node.at("replacement"));
       const std::string scheme = read_prepend_scheme(node);
+      growth.insert(mark);
       steps.push_back(replace_spaces(mark));
       if (scheme != "never") steps.push_back(prefix_words(mark, scheme == "first"));
       if (flag(node, "split", true))
@@ -201,6 +231,7 @@ Frame read_post_processor(const Node* section) {
 // Only orders that can be decoded a token at a time are accepted.
 Decoder read_decoder(const Node* section) {
   Decoder decoder;
+  Growth growth;
   const auto add = [&](DecoderStep step) { decoder.steps.push_back(std::move(step)); };
   if (section == nullptr)
     add([](std::string_view token, bool at_start) { return (at_start ? "" : " ") + std::string(token); });
@@ -213,8 +244,8 @@ Decoder read_decoder(const Node* section) {
       fused = true;
     } else if (type == "Strip") {
       const std::string& content = text_of(node.at("content"));
-      const int count = node.at("start").get<int>();
-      if (!fused || content.size() != 1 || count < 0 || count > 1 || node.at("stop").get<int>() != 0) {
+      const int count = node.at("start") == 1 ? 1 : 0;
+      if (!fused || content.size() != 1 || node.at("start") != count || node.at("stop") != 0) {
         refuse("a Strip other than of one leading ASCII character after Fuse");
       }
       add([content, count](std::string_view token, bool at_start) {
@@ -229,10 +260,11 @@ Decoder read_decoder(const Node* section) {
       add([](std::string_view token, bool) { return decode_byte_fallback(token); });
       made_bytes = decoder.replaces_each_byte = true;
     } else if (type == "Replace") {
-      add([pattern = read_pattern(node), content = text_of(node.at("content"))](std::string_view token, bool) {
+      add([pattern = read_pattern(node), content = read_replacement(node, growth)](std::string_view token, bool) {
         return pattern.replace(token, content);
       });
     } else if (type == "Metaspace") {
+      growth.insert(" ");
       add([mark = Pattern::literal(text_of(node.at("replacement"))), prepends = read_prepend_scheme(node) != "never"](
               std::string_view token, bool at_start) { return mark.replace(token, at_start && prepends ? "" : " "); });
     } else {
@@ -292,11 +324,12 @@ TokenizerPipeline build(std::string_view text, std::string_view source, const No
                         std::string_view config_source) {
   Node root;
   ModelTables tables = parse_tokenizer_file(text, source, root);
-  const auto read = [&](const char* section, auto reader) {
-    return within(source, section, [&] { return reader(find(root, section)); });
+  const auto read = [&](const char* section, auto reader, auto&... context) {
+    return within(source, section, [&] { return reader(find(root, section), context...); });
   };
-  TokenizerPipeline pipeline{.normalizer = read("normalizer", read_normalizer),
-                             .pre_tokenizer = read("pre_tokenizer", read_pre_tokenizer),
+  Growth growth;
+  TokenizerPipeline pipeline{.normalizer = read("normalizer", read_normalizer, growth),
+                             .pre_tokenizer = read("pre_tokenizer", read_pre_tokenizer, growth),
                              .model = within(source, "model", [&] { return read_model(root.at("model"), tables); }),
                              .frame = read("post_processor", read_post_processor),
                              .decoder = read("decoder", read_decoder)};
