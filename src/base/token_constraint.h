@@ -13,8 +13,7 @@ class TokenConstraint {
  public:
   virtual ~TokenConstraint() = default;
 
-  // A copy in the same state, for another choice of the request. Copies may share a limit on their cost, so one thread
-  // uses them all.
+  // A copy in the same state, for another choice of the request. Copies may be used on different threads.
   virtual std::unique_ptr<TokenConstraint> clone() const = 0;
 
   // Writes every word: bit `id % 32` of word `id / 32` is set if the id may come next. The mask covers the model's

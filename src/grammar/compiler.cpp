@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "base/format.h"
+#include "grammar/closer.h"
 #include "grammar/ebnf.h"
 #include "grammar/utf8_guard.h"
 
@@ -28,41 +29,53 @@ double thread_seconds() {
   return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
 }
 
-// Grammars are followed on the thread that serves every reply, and a very ambiguous one is slow. A request has some
+// Grammars are followed on threads that all replies share, and a very ambiguous one is slow. A request has some
 // processor time in hand, and each token earns some back.
 class Allowance {
  public:
   // The choices of a request share what a step earns, down to a floor that ordinary masks stay under.
-  void earn(int64_t num_sharers) { seconds_ = std::min(seconds_ + std::max(0.05 / num_sharers, 0.005), max_seconds); }
+  void earn(int64_t num_sharers) { change_by(std::max(0.05 / static_cast<double>(num_sharers), 0.005)); }
 
   template <class Work>
-  auto spend_on(Work work) {
-    check();
+  bool spend_on(Work work) {
+    change_by(0);
     const double start = thread_seconds();
-    const auto result = work();
-    seconds_ -= thread_seconds() - start;
-    check();
+    const bool result = work();
+    change_by(start - thread_seconds());
     return result;
   }
 
  private:
   static constexpr double max_seconds = 2;
 
-  void check() const {
+  void change_by(double seconds) {
+    const std::scoped_lock lock(mutex_);
+    seconds_ = std::min(seconds_ + seconds, max_seconds);
     if (seconds_ < 0) fail("the grammar is too slow to follow: too many of its alternatives are open at once.");
   }
 
+  std::mutex mutex_;
   double seconds_ = max_seconds;
 };
 
-class Matcher final : public TokenConstraint {
- public:
-  Matcher(xgrammar::GrammarMatcher matcher, std::shared_ptr<const Utf8Guard> guard)
-      : matcher_(std::move(matcher)), guard_(std::move(guard)) {}
+struct Compiled {
+  xgrammar::CompiledGrammar grammar;
+  std::shared_ptr<const Closer> closer;  // at the start; null unless the reply is JSON
+};
 
-  std::unique_ptr<TokenConstraint> clone() const override {
-    auto copy = std::make_unique<Matcher>(matcher_.Fork(), guard_);
+class Matcher final : public Constraint {
+ public:
+  Matcher(xgrammar::GrammarMatcher matcher, std::shared_ptr<const Utf8Guard> guard, const Closer* closer)
+      : matcher_(std::move(matcher)), guard_(std::move(guard)) {
+    if (closer != nullptr) closer_.emplace(*closer);
+  }
+
+  std::unique_ptr<TokenConstraint> clone() const override { return within(max_tokens_); }
+
+  std::unique_ptr<TokenConstraint> within(int32_t max_tokens) const override {
+    auto copy = std::make_unique<Matcher>(matcher_.Fork(), guard_, closer_ ? &*closer_ : nullptr);
     copy->states_ = states_;
+    copy->max_tokens_ = max_tokens;
     copy->allowance_ = allowance_;
     return copy;
   }
@@ -77,25 +90,27 @@ class Matcher final : public TokenConstraint {
                     .dtype = xgrammar::GetBitmaskDLType(),
                     .shape = &num_words};
     allowance_->earn(std::max<int64_t>(allowance_.use_count() - 1, 1));  // less the one that they were cloned from
-    allowance_->spend_on([&] { return matcher_.FillNextTokenBitmask(&tensor); });
-    uint32_t any = 0;
-    for (size_t i = 0; i < mask.size(); ++i) {
-      mask[i] = i < unbroken.size() ? words_[i] & unbroken[i] : 0;
-      any |= mask[i];
-    }
-    if (any == 0) fail("no token of this model can continue the grammar. Check that its rules can be completed.");
+    const bool can_go_on = allowance_->spend_on([&] {
+      matcher_.FillNextTokenBitmask(&tensor);
+      for (size_t i = 0; i < mask.size(); ++i) mask[i] = i < unbroken.size() ? words_[i] & unbroken[i] : 0;
+      if (closer_) closer_->narrow(mask, max_tokens_ - (std::ssize(states_) - 1));
+      return std::ranges::any_of(mask, [](uint32_t word) { return word != 0; });
+    });
+    if (!can_go_on) fail("no token of this model can continue the grammar. Check that its rules can be completed.");
   }
 
   bool accept(int32_t token) override {
     const Utf8Guard::State next = guard_->after(states_.back(), token);
     if (next == Utf8Guard::broken || !allowance_->spend_on([&] { return matcher_.AcceptToken(token); })) return false;
     states_.push_back(next);
+    if (closer_) closer_->accept(token);
     return true;
   }
 
   void rollback(int32_t num_tokens) override {
     matcher_.Rollback(num_tokens);
     states_.resize(states_.size() - num_tokens);
+    if (closer_) closer_->rollback(num_tokens);
   }
 
   bool is_finished() const override { return matcher_.IsTerminated(); }
@@ -104,9 +119,17 @@ class Matcher final : public TokenConstraint {
   xgrammar::GrammarMatcher matcher_;
   std::shared_ptr<const Utf8Guard> guard_;
   std::vector<Utf8Guard::State> states_{Utf8Guard::whole};  // at the start, and after each token
+  std::optional<Closer> closer_;
+  int32_t max_tokens_ = INT32_MAX;
   std::vector<uint32_t> words_;
   std::shared_ptr<Allowance> allowance_ = std::make_shared<Allowance>();
 };
+
+// Tool calls are left open: an argument that was cut short must not look whole to whoever runs the call.
+bool is_json(const Grammar& grammar) {
+  return !grammar.or_calls &&
+         (std::holds_alternative<JsonObject>(grammar.answer) || std::holds_alternative<JsonSchema>(grammar.answer));
+}
 
 // Different grammars give different keys.
 class Key {
@@ -141,39 +164,39 @@ class Key {
 }  // namespace
 
 struct Compiler::State {
-  using Compiled = std::shared_future<xgrammar::CompiledGrammar>;
-
   void read_vocabulary() {
     int32_t num_ids = tokenizer.num_ids();
     for (const int32_t id : end_tokens) num_ids = std::max(num_ids, id + 1);
-    std::vector<std::string> spellings(num_ids);
+    std::vector<std::string> texts(num_ids);
     for (int32_t id = 0; id < num_ids; ++id) {
       if (std::ranges::count(end_tokens, id) != 0) continue;
       if (!tokenizer.is_special(id)) {
-        spellings[id] = tokenizer.bytes_of(id);
+        texts[id] = tokenizer.bytes_of(id);
       } else if (const std::string_view text = *tokenizer.token_of(id); !text.empty()) {
         special_tokens.push_back({std::string(text), id});
       }
     }
-    guard = std::make_shared<Utf8Guard>(spellings);
-    // No character holds this byte, so only a rule that names a special token can match it.
-    for (const SpecialToken& token : special_tokens) spellings[token.id] = "\xFF";
-    const xgrammar::TokenizerInfo vocabulary(spellings, xgrammar::VocabType::RAW, num_ids, end_tokens);
+    guard = std::make_shared<Utf8Guard>(texts);
+    for (const SpecialToken& token : special_tokens) texts[token.id] = special_spelling;
+    spellings = std::make_shared<const Spellings>(std::move(texts), !end_tokens.empty());
+    const xgrammar::TokenizerInfo vocabulary(spellings->by_id(), xgrammar::VocabType::RAW, num_ids, end_tokens);
     // A mask is worked out when a reply first needs it: most of a large grammar's never are.
     compiler.emplace(vocabulary, /*max_threads=*/1, /*cache_enabled=*/false, /*max_memory_bytes=*/-1,
                      /*enable_dynamic_compilation=*/true);
   }
 
-  std::unique_ptr<TokenConstraint> start(const xgrammar::CompiledGrammar& compiled) const {
+  std::unique_ptr<Constraint> start(const Compiled& compiled) const {
     // A model without end tokens has no other way to stop than at the first place where it may.
-    xgrammar::GrammarMatcher matcher(compiled, std::nullopt, /*terminate_without_stop_token=*/end_tokens.empty());
-    return std::make_unique<Matcher>(std::move(matcher), guard);
+    xgrammar::GrammarMatcher matcher(compiled.grammar, std::nullopt,
+                                     /*terminate_without_stop_token=*/end_tokens.empty());
+    return std::make_unique<Matcher>(std::move(matcher), guard, compiled.closer.get());
   }
 
-  xgrammar::CompiledGrammar compile(const Grammar& grammar) {
+  Compiled compile(const Grammar& grammar) {
     const EbnfText ebnf = write_ebnf(grammar, special_tokens);
     try {
-      xgrammar::CompiledGrammar compiled = compiler->CompileGrammar(ebnf.rules, ebnf.root);
+      Compiled compiled{compiler->CompileGrammar(ebnf.rules, ebnf.root)};
+      if (is_json(grammar)) compiled.closer = std::make_shared<const Closer>(compiled.grammar.GetGrammar(), spellings);
       // A grammar that cannot even start is refused now.
       std::vector<uint32_t> mask(guard->mask(Utf8Guard::whole).size());
       start(compiled)->fill_mask(mask);
@@ -188,11 +211,12 @@ struct Compiler::State {
 
   std::once_flag vocabulary_is_read;
   std::shared_ptr<const Utf8Guard> guard;
+  std::shared_ptr<const Spellings> spellings;
   std::vector<SpecialToken> special_tokens;
   std::optional<xgrammar::GrammarCompiler> compiler;
 
   std::mutex mutex;
-  std::list<std::pair<std::string, Compiled>> recent;  // the most recently used first; refusals too
+  std::list<std::pair<std::string, std::shared_future<Compiled>>> recent;  // the most recently used first; refusals too
 };
 
 Compiler::Compiler(Tokenizer tokenizer, std::vector<int32_t> end_tokens)
@@ -200,7 +224,7 @@ Compiler::Compiler(Tokenizer tokenizer, std::vector<int32_t> end_tokens)
 
 Compiler::~Compiler() = default;
 
-std::unique_ptr<TokenConstraint> Compiler::compile(const Grammar& grammar) const {
+std::unique_ptr<Constraint> Compiler::compile(const Grammar& grammar) const {
   State& state = *state_;
   std::string key = Key(grammar).text;
   if (key.size() > max_grammar_bytes) {
@@ -209,8 +233,8 @@ std::unique_ptr<TokenConstraint> Compiler::compile(const Grammar& grammar) const
   std::call_once(state.vocabulary_is_read, [&] { state.read_vocabulary(); });
 
   // The first to ask compiles, outside the lock, and others who ask for the same grammar wait for it.
-  std::packaged_task<xgrammar::CompiledGrammar()> task;
-  State::Compiled compiled;
+  std::packaged_task<Compiled()> task;
+  std::shared_future<Compiled> compiled;
   {
     const std::scoped_lock lock(state.mutex);
     const auto known = std::ranges::find_if(state.recent, [&](const auto& entry) { return entry.first == key; });

@@ -11,6 +11,12 @@
 
 namespace tessera::grammar {
 
+class Constraint : public TokenConstraint {
+ public:
+  // A copy for a reply of at most `max_tokens`, its end token included. JSON is then closed before they run out.
+  virtual std::unique_ptr<TokenConstraint> within(int32_t max_tokens) const = 0;
+};
+
 // Any number of threads may use one at once. It builds nothing until the first grammar is asked for.
 class Compiler {
  public:
@@ -20,7 +26,7 @@ class Compiler {
 
   // A constraint at the start of a reply, which may outlive the compiler. This can take a second, so it is not for a
   // thread that others wait on. A grammar that is wrong, too large or not enforceable is an Error that says why.
-  std::unique_ptr<TokenConstraint> compile(const Grammar& grammar) const;
+  std::unique_ptr<Constraint> compile(const Grammar& grammar) const;
 
  private:
   struct State;

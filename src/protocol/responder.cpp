@@ -231,7 +231,8 @@ PreparedRequest Responder::prepare(Request request) const {
   check_options(request.options);
   const Chat* chat = request.chat();
   PreparedRequest prepared;
-  std::vector<Prompt> prompts = prompter_.prepare_each(request, engine_.memory_plan().limits.max_context);
+  const int32_t context = engine_.memory_plan().limits.max_context;
+  std::vector<Prompt> prompts = prompter_.prepare_each(request, context);
   for (const Prompt& prompt : prompts) {
     prepared.generations_.push_back(generation_request(prompt.token_ids, request.options, defaults_));
     validate(prepared.generations_.back(), chat != nullptr);
@@ -242,9 +243,11 @@ PreparedRequest Responder::prepare(Request request) const {
   if (const std::optional<grammar::Grammar> rules = grammar_of(request, syntax)) {
     const std::string field = chat != nullptr && chat->must_call() ? "tools" : request.format->field;
     if (!compiler_) refuse(field, "{} needs a tokenizer, and the model has no tokenizer.json.", field);
-    const std::shared_ptr<const TokenConstraint> constraint =
-        blaming(field, [&] { return compiler_->compile(*rules); });
-    for (GenerationRequest& generation : prepared.generations_) generation.constraint = constraint;
+    const auto constraint = blaming(field, [&] { return compiler_->compile(*rules); });
+    for (GenerationRequest& generation : prepared.generations_) {
+      const auto room = static_cast<int32_t>(context - std::ssize(generation.prompt));
+      generation.constraint = constraint->within(std::min(generation.max_tokens.value_or(room), room));
+    }
   }
   Transcript transcript(request, std::move(prompts), prompter_.tokenizer(), std::move(syntax),
                         prepared.generations_.front().stop_tokens);

@@ -1,6 +1,7 @@
 """Drivers on small vocabularies of both kinds, trained here so that no download is needed."""
 
 import json
+import string
 
 import pytest
 from grammar_support import Driver
@@ -38,6 +39,18 @@ def grammars(build_dir, tmp_path_factory):
     tokenizer.decoder = decoders.ByteLevel()
     train(tokenizer, pre_tokenizers.ByteLevel.alphabet())
     yield from start(build_dir, tmp_path_factory.mktemp("byte_level"), tokenizer)
+
+
+@pytest.fixture(scope="session")
+def wide_grammars(build_dir, tmp_path_factory):
+    """So many tokens may stand in a string that they are not tried one by one, as with a published vocabulary."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    merges = [(a, b) for a in string.ascii_letters + '"\\,' for b in string.ascii_letters + '",:{}[]']
+    tokens = alphabet + [a + b for a, b in merges]
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    yield from start(build_dir, tmp_path_factory.mktemp("wide"), tokenizer)
 
 
 @pytest.fixture(scope="session")

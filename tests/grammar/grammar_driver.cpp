@@ -45,11 +45,13 @@ class Driver {
   // `walks` random replies, on two threads that each ask the compiler, and how many tokens of each of `texts` pass.
   Json answer(const Json& job) const {
     const Grammar grammar = read_grammar(job);
+    const int32_t max_tokens = job.value("max_tokens", INT32_MAX);
     std::vector<Json> walks(job.value("walks", 0));
     const auto walk_half = [&](size_t first) {
       for (size_t seed = first; seed < walks.size(); seed += 2) {
         try {
-          walks[seed] = walk(*compiler_.compile(grammar)->clone(), seed);
+          walks[seed] =
+              walk(*compiler_.compile(grammar)->within(max_tokens)->clone(), seed, job.contains("max_tokens"));
         } catch (const Error& error) {
           walks[seed] = error.what();
         }
@@ -59,7 +61,7 @@ class Driver {
       const std::jthread other(walk_half, 1);
       walk_half(0);
     }
-    const std::unique_ptr<TokenConstraint> start = compiler_.compile(grammar);
+    const std::unique_ptr<TokenConstraint> start = compiler_.compile(grammar)->within(max_tokens);
     Json passed = Json::array();
     for (const Json& ids : job.value("texts", Json::array())) passed.push_back(follow(*start->clone(), ids));
     return {{"walks", walks}, {"passed", passed}};
@@ -75,15 +77,17 @@ class Driver {
 
   static bool allows(const std::vector<uint32_t>& mask, size_t id) { return (mask[id / 32] >> id % 32 & 1) != 0; }
 
-  // Tokens that close something are favoured, more so as the reply grows, so that it ends.
-  std::vector<int32_t> walk(TokenConstraint& constraint, size_t seed) const {
+  // Tokens that close something are favoured, more so as the reply grows, so that it ends. One that `rambles`
+  // favours none. Now and then the last few tokens are undone and taken again, as drafts are.
+  std::vector<int32_t> walk(TokenConstraint& constraint, size_t seed, bool rambles) const {
     std::mt19937 random(seed);
     std::vector<int32_t> ids;
+    std::vector<std::vector<uint32_t>> masks;
     while (!constraint.is_finished()) {
       if (ids.size() == 20'000) fail("the walk does not end");
       const std::vector<uint32_t> mask = mask_of(constraint);
       std::vector<int32_t> options;
-      if (random() % 400 < 80 + std::min<size_t>(ids.size(), 280)) {
+      if (!rambles && random() % 400 < 80 + std::min<size_t>(ids.size(), 280)) {
         std::ranges::copy_if(closers_, std::back_inserter(options), [&](int32_t id) { return allows(mask, id); });
       }
       if (options.empty()) {
@@ -94,6 +98,13 @@ class Driver {
       }
       ids.push_back(options[random() % options.size()]);
       if (!constraint.accept(ids.back())) fail("token {} is in the mask, but is not accepted", ids.back());
+      masks.push_back(mask);
+      if (ids.size() % 16 != seed % 16) continue;
+      const size_t first = ids.size() - std::min<size_t>(ids.size(), 3);
+      constraint.rollback(ids.size() - first);
+      for (size_t i = first; i < ids.size(); ++i) {
+        if (mask_of(constraint) != masks[i] || !constraint.accept(ids[i])) fail("a rollback changed token {}", i);
+      }
     }
     return ids;
   }

@@ -44,6 +44,7 @@ class Driver:
         for ids in answer["walks"]:
             assert isinstance(ids, list), (ids, job)
             assert ids[-1] in self.end_ids
+            assert len(ids) <= job.get("max_tokens", len(ids)), self.tokenizer.decode(ids)
             assert not set(ids[:-1]) & set(self.end_ids)
         return [ids[:-1] for ids in answer["walks"]]
 
@@ -68,9 +69,9 @@ def validator_for(schema):
     return kind(schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER)
 
 
-def check_walks(driver, schema, count=20):
+def check_walks(driver, schema, count=20, **job):
     validator = validator_for(schema)
-    values = [json.loads(text) for text in driver.walks(count, schema=schema)]
+    values = [json.loads(text) for text in driver.walks(count, schema=schema, **job)]
     for value in values:
         validator.validate(value)
     return values

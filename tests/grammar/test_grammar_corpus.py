@@ -4,8 +4,7 @@ import json
 import re
 
 import pytest
-from grammar_support import MODEL, check_walks, run_batch, validator_for
-from tokenizers import Tokenizer
+from grammar_support import check_walks, run_batch, validator_for
 
 # Keys that an example has and its schema does not declare. They are valid, but are never generated.
 UNDECLARED = {"tmlanguage": ["$schema"]}
@@ -30,6 +29,11 @@ def test_every_tool_and_half_the_rest_are_enforced(grammars, schemas, refusals):
     assert len(refusals) <= len(others) / 2
     for name in schemas.keys() - refusals.keys():
         check_walks(grammars, schemas[name])
+
+
+def test_a_reply_that_rambles_is_closed_in_time(grammars, schemas, refusals):
+    for name in schemas.keys() - refusals.keys():
+        check_walks(grammars, schemas[name], count=4, max_tokens=250)
 
 
 def test_a_refusal_names_a_keyword_that_is_there(schemas, refusals):
@@ -78,11 +82,7 @@ def test_examples_can_be_generated(grammars, corpus, schemas, refusals):
 @pytest.mark.hub
 @pytest.mark.acceptance
 def test_a_small_model_finishes_with_valid_output(tessera, schemas, refusals):
-    # Left alone, so small a model repeats itself without end in about a third of these, inside a string or an array.
-    # So it is nudged towards closing marks, and the separators that patterns wait for.
-    tokenizer = Tokenizer.from_pretrained(MODEL)
-    closers = {tokenizer.token_to_id(mark): 12 for mark in '"]}'} | {tokenizer.token_to_id(mark): 8 for mark in "/."}
-    options = {"temperature": 0, "logit_bias": closers, "frequency_penalty": 0.2, "max_tokens": 600}
+    options = {"temperature": 0, "max_tokens": 600}
     requests = [
         {"ask": f"Write a very short {name} as JSON.", "structured_outputs": {"json": schema}} | options
         for name, schema in schemas.items()

@@ -1,0 +1,57 @@
+"""JSON is closed before its tokens run out, and is left alone until then."""
+
+import json
+
+import pytest
+from grammar_support import check_walks
+
+ROW = {
+    "type": "object",
+    "properties": {"identifier": {"type": "string", "format": "uuid"}, "note": {"type": "string"}},
+    "required": ["identifier", "note"],
+}
+SCHEMAS = [
+    {"type": "object"},
+    {"type": "string", "minLength": 20, "maxLength": 300},
+    {"type": "string", "pattern": "^[a-z]+@[a-z]+\\.(com|org)$"},
+    {"type": "array", "items": ROW},  # one comma asks for some 60 bytes more
+    {"type": "array", "items": {"type": "number"}, "minItems": 30, "maxItems": 500},
+    {"type": "array", "items": {"type": "array", "items": {"$ref": "#"}}},
+    {"properties": {"text": {"type": "string"}, "row": ROW, "ok": {"type": "boolean"}}, "required": ["text", "ok"]},
+]
+NOTE = {"properties": {"note": {"type": "string"}, "id": {"type": "integer"}}, "required": ["note", "id"]}
+
+
+@pytest.fixture(params=["grammars", "wide_grammars"])
+def driver(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.mark.parametrize("schema", SCHEMAS)
+def test_a_reply_that_rambles_ends_in_time_and_is_valid(driver, schema):
+    for max_tokens in (65, 100):
+        check_walks(driver, schema, count=4, max_tokens=max_tokens)
+
+
+@pytest.mark.parametrize("marker", ["</think>", "[/THINK]"])
+def test_reasoning_leaves_room_for_the_answer(driver, marker):
+    for text in driver.walks(4, schema=NOTE, reasoning_end=marker, max_tokens=50):
+        assert list(json.loads(text.partition(marker)[2])) == ["note", "id"]
+
+
+def test_a_reply_with_a_few_tokens_to_spare_is_left_alone(driver):
+    text = json.dumps({"note": "the quick brown fox, " * 3, "id": 12})
+    num_tokens = len(driver.encode(text)) + 1
+    assert driver.accepts(text, schema=NOTE, max_tokens=num_tokens + 5)
+    assert not driver.accepts(text, schema=NOTE, max_tokens=num_tokens - 5)
+
+
+def test_a_reply_that_cannot_end_in_time_is_left_alone(driver):
+    assert driver.accepts('{ "note": "the quick brown fox", "id": 12 }', schema=NOTE, max_tokens=3)
+
+
+def test_a_tool_call_is_not_closed_early(grammars):
+    call = json.dumps({"note": "the quick brown fox, " * 9, "id": 12})
+    tools = [["write", "", json.dumps(NOTE), ""]]
+    assert grammars.accepts(call, tools=tools, max_tokens=30)
+    assert grammars.accepts(call, schema=NOTE, or_calls={"tools": tools}, max_tokens=30)
