@@ -22,6 +22,7 @@ class TokenConstraint {
   virtual void fill_mask(std::span<uint32_t> mask) = 0;
 
   // Moves past a token, end tokens included. Returns false, and stays where it is, if the token cannot come next.
+  // A mask may be stricter than this.
   virtual bool accept(int32_t token) = 0;
 
   // Undoes the last tokens that were accepted, such as drafts that the model did not confirm.

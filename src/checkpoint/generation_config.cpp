@@ -8,19 +8,18 @@
 namespace tessera {
 namespace {
 
+constexpr int32_t most = std::numeric_limits<int32_t>::max();
+
 struct Unapplied {
   const char* key;
   const char* neutral;  // the JSON value with which it changes nothing
 };
 
 constexpr Unapplied unapplied_settings[] = {
-    {"repetition_penalty", "1"},
     {"presence_penalty", "0"},
     {"frequency_penalty", "0"},
     {"encoder_repetition_penalty", "1"},
-    {"no_repeat_ngram_size", "0"},
     {"encoder_no_repeat_ngram_size", "0"},
-    {"min_p", "0"},
     {"top_h", "null"},
     {"typical_p", "1"},
     {"epsilon_cutoff", "0"},
@@ -30,14 +29,11 @@ constexpr Unapplied unapplied_settings[] = {
     {"dola_layers", "null"},
     {"token_healing", "false"},
     {"watermarking_config", "null"},
-    {"num_beams", "1"},
     {"num_return_sequences", "1"},
     {"min_length", "0"},
-    {"min_new_tokens", "0"},
     {"max_new_tokens", "null"},
     {"max_time", "null"},
     {"exponential_decay_length_penalty", "null"},
-    {"bad_words_ids", "null"},
     {"force_words_ids", "null"},
     {"sequence_bias", "null"},
     {"suppress_tokens", "null"},
@@ -52,6 +48,27 @@ std::vector<int32_t> read_end_tokens(const Settings& settings) {
   return settings.equals("eos_token_id", "-1") ? std::vector<int32_t>{} : settings.token_ids("eos_token_id");
 }
 
+// As in transformers, an end token cannot be banned so.
+std::vector<std::vector<int32_t>> read_bad_words(const Settings& settings, const std::vector<int32_t>& end_tokens) {
+  std::vector<std::vector<int32_t>> words = settings.token_id_lists("bad_words_ids");
+  std::erase_if(words, [&](const std::vector<int32_t>& word) {
+    return word.size() == 1 && std::ranges::count(end_tokens, word[0]) > 0;
+  });
+  return words;
+}
+
+void read_beams(const Settings& settings, GenerationConfig& config) {
+  config.num_beams = settings.integer("num_beams", 1, most).value_or(1);
+  config.length_penalty = settings.number("length_penalty", -1e6, 1e6).value_or(1);
+  config.never_stops_early = settings.equals("early_stopping", R"("never")");
+  config.stops_early = !config.never_stops_early && settings.flag("early_stopping").value_or(false);
+  // transformers would draw each beam's tokens, which is not a search.
+  if (config.num_beams > 1 && config.do_sample.value_or(false)) {
+    config.num_beams = 1;
+    config.unapplied.push_back(settings.describe("num_beams"));
+  }
+}
+
 }  // namespace
 
 GenerationConfig read_generation_config(const std::filesystem::path& folder) {
@@ -64,9 +81,15 @@ GenerationConfig read_generation_config(const std::filesystem::path& folder) {
   if (config.end_tokens.empty()) config.end_tokens = read_end_tokens(Settings(model_file));
   config.do_sample = settings.flag("do_sample");
   config.temperature = settings.number("temperature", 0, 1e6);
-  config.top_k = settings.integer("top_k", -1, std::numeric_limits<int32_t>::max());
+  config.top_k = settings.integer("top_k", -1, most);
   if (config.top_k) config.top_k = std::max(*config.top_k, 0);
   config.top_p = settings.number("top_p", 0, 1);
+  config.min_p = settings.number("min_p", 0, 1);
+  config.repetition_penalty = settings.number("repetition_penalty", 1e-6, 1e6);
+  config.no_repeat_ngram_size = settings.integer("no_repeat_ngram_size", 0, most).value_or(0);
+  config.min_tokens = settings.integer("min_new_tokens", 0, most).value_or(0);
+  config.bad_words = read_bad_words(settings, config.end_tokens);
+  read_beams(settings, config);
   for (const auto& [key, neutral] : unapplied_settings) {
     if (settings.has(key) && !settings.equals(key, neutral)) config.unapplied.push_back(settings.describe(key));
   }

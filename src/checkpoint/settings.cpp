@@ -81,6 +81,21 @@ std::vector<int32_t> Settings::token_ids(const char* key) const {
   return ids;
 }
 
+std::vector<std::vector<int32_t>> Settings::token_id_lists(const char* key) const {
+  std::vector<std::vector<int32_t>> lists;
+  if (!has(key)) return lists;
+  const auto is_id = [](const Json& id) {
+    return id.is_number_integer() && is_between(id, 0, std::numeric_limits<int32_t>::max());
+  };
+  for (const Json& list : *find(key)) {
+    if (!find(key)->is_array() || !list.is_array() || list.empty() || !std::all_of(list.begin(), list.end(), is_id)) {
+      refuse(key, "but it must be a list of lists of token ids");
+    }
+    lists.push_back(list.get<std::vector<int32_t>>());
+  }
+  return lists;
+}
+
 std::vector<std::string> Settings::texts(const char* key) const {
   std::vector<std::string> items;
   if (!has(key)) return items;

@@ -27,6 +27,7 @@ class Settings {
   std::optional<std::string> text(const char* key) const;
   std::optional<Settings> section(const char* key) const;  // empty for {} too
   std::vector<int32_t> token_ids(const char* key) const;   // from a number or a list
+  std::vector<std::vector<int32_t>> token_id_lists(const char* key) const;
   std::vector<std::string> texts(const char* key) const;
   std::vector<std::string> nested_texts(const char* key) const;  // from a list of lists, in order
   std::vector<int32_t> integers(const char* key, int32_t least, int32_t most) const;

@@ -1,8 +1,9 @@
 find_package(CLI11 REQUIRED)
 
 tessera_library(cli
-  SOURCES batch.cpp batch_output.cpp bench.cpp chat.cpp console.cpp file.cpp info.cpp line_editor.cpp line_reader.cpp
-          loading.cpp perplexity.cpp quantize.cpp run.cpp serve.cpp tally.cpp text_model.cpp tokenize.cpp
+  SOURCES batch.cpp batch_output.cpp bench.cpp chat.cpp console.cpp file.cpp flags.cpp info.cpp line_editor.cpp
+          line_reader.cpp loading.cpp perplexity.cpp quantize.cpp run.cpp serve.cpp tally.cpp text_model.cpp
+          tokenize.cpp
   USES tessera_calibrate tessera_server tessera_protocol tessera_engine static::edit static::tinfo static::bsd static::md)
 
 add_executable(tessera main.cpp)

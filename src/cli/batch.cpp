@@ -72,11 +72,13 @@ class Window {
   std::exception_ptr failure_;
 };
 
-Job start(Line line, const protocol::Responder& responder) {
+Job start(Line line, const protocol::Responder& responder, std::string_view model_name) {
   Job job{.line = std::move(line)};
   try {
     protocol::Request request = job.line.request();
     request.return_token_ids = true;
+    // Otherwise a misspelt adapter would silently be the model itself.
+    if (request.model && !responder.adapters().empty()) responder.check_model(*request.model, model_name);
     job.answer = responder.start(std::move(request));
   } catch (const Error& error) {
     job.refusal = protocol::failure_of(error);
@@ -84,9 +86,12 @@ Job start(Line line, const protocol::Responder& responder) {
   return job;
 }
 
-void start_all(const std::stop_token& stop, LineReader& reader, const protocol::Responder& responder, Window& window) {
+void start_all(const std::stop_token& stop, LineReader& reader, const protocol::Responder& responder,
+               std::string_view model_name, Window& window) {
   try {
-    while (std::optional<Line> line = reader.next_nonblank(stop)) window.push(start(std::move(*line), responder), stop);
+    while (std::optional<Line> line = reader.next_nonblank(stop)) {
+      window.push(start(std::move(*line), responder, model_name), stop);
+    }
     window.close(nullptr);
   } catch (...) {
     window.close(std::current_exception());
@@ -119,7 +124,8 @@ int batch(const ModelArguments& model, const BatchArguments& arguments) {
 
   const protocol::Responder& responder = text_model.load();
   Window window(text_model.engine().memory_plan().limits.max_slices);
-  const std::jthread reading([&](const std::stop_token& stop) { start_all(stop, reader, responder, window); });
+  const std::jthread reading(
+      [&](const std::stop_token& stop) { start_all(stop, reader, responder, model.name, window); });
   auto reported_at = std::chrono::steady_clock::now();
   while (std::optional<Job> job = window.pop()) {
     std::string response;
@@ -138,6 +144,7 @@ int batch(const ModelArguments& model, const BatchArguments& arguments) {
       reported_at = now;
     }
   }
+  text_model.report_drafts();
   return tally.conclude();
 }
 

@@ -30,6 +30,7 @@ struct AnswerArguments {
   protocol::Options options;
   std::optional<std::string> system;
   std::string template_variables;  // the text of a JSON object, or empty
+  std::optional<std::string> adapter;
 };
 
 struct RunArguments {
@@ -48,6 +49,8 @@ struct BenchArguments {
   std::vector<int32_t> input_len = {128};
   std::vector<int32_t> output_len = {128};
   std::vector<int32_t> requests;  // empty: as many as the batch
+  protocol::Options options;
+  bool right_drafts = false;
 };
 
 // Throws an Error if the sizes contradict each other.

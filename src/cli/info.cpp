@@ -55,7 +55,8 @@ std::string as_table(const Json& facts) {
 
 int info(const ModelArguments& model, bool json) {
   const std::filesystem::path folder = fetch_model(model.name, {.tokenizer = false, .weights = false});
-  const Json facts = describe(read_model_spec(folder), plan_memory(folder, model.engine));
+  check_chat_template(folder, model.chat_template);
+  const Json facts = describe(read_model_spec(folder), plan_for(folder, model.engine));
   File::standard_output().write(json ? facts.dump() + '\n' : as_table(facts));
   return exit_success;
 }

@@ -50,7 +50,7 @@ int run(const ModelArguments& model, const AnswerArguments& answer, const RunArg
   if (answer.system) text_model.require_chat_template("--system");
   if (!answer.template_variables.empty()) text_model.require_chat_template("--chat-template-kwargs");
 
-  protocol::Request request{.prompts = {prompt}, .options = answer.options};
+  protocol::Request request{.prompts = {prompt}, .options = answer.options, .model = answer.adapter};
   if (text_model.prompter().has_chat_template() && !arguments.raw) {
     request = chat_request(answer, {{"user", prompt}});
   } else if (!text_model.prompter().tokenizer()) {
@@ -60,6 +60,7 @@ int run(const ModelArguments& model, const AnswerArguments& answer, const RunArg
   text_model.check_prompt(request);
   protocol::Answer stream = text_model.load().start(request);
   if (filled_context(print_answer(stream), answer.options)) print_note("The answer reached the end of the context.");
+  text_model.report_drafts();
   return exit_success;
 }
 

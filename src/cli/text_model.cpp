@@ -1,5 +1,7 @@
 #include "cli/text_model.h"
 
+#include <algorithm>
+
 #include "base/format.h"
 #include "checkpoint/generation_config.h"
 #include "cli/console.h"
@@ -37,12 +39,25 @@ const protocol::Responder& TextModel::load() {
   for (const std::string& setting : defaults.unapplied) {
     print_note(format_text("warning: the model asks for {}, which this version does not apply", setting));
   }
-  return responder_.emplace(*engine_, prompter_, defaults);
+  std::vector<std::string> adapters(options.adapters.size());
+  std::ranges::transform(options.adapters, adapters.begin(), &AdapterOption::name);
+  return responder_.emplace(*engine_, prompter_, defaults, std::move(adapters));
+}
+
+void TextModel::report_drafts() const {
+  const EngineStatistics statistics = engine_->statistics();
+  if (statistics.num_draft_tokens == 0 && arguments_.engine.draft.empty()) return;
+  print_note(format_text("Accepted {} of {} draft tokens ({}%), and generated {} tokens in {} steps",
+                         statistics.num_accepted_draft_tokens, statistics.num_draft_tokens,
+                         100 * statistics.num_accepted_draft_tokens / std::max<int64_t>(statistics.num_draft_tokens, 1),
+                         statistics.num_generated_tokens, statistics.num_steps));
 }
 
 protocol::Request chat_request(const AnswerArguments& arguments, std::vector<protocol::Message> turns) {
   if (arguments.system) turns.insert(turns.begin(), {"system", *arguments.system});
-  return {.prompts = {protocol::chat_of(turns, arguments.template_variables)}, .options = arguments.options};
+  return {.prompts = {protocol::chat_of(turns, arguments.template_variables)},
+          .options = arguments.options,
+          .model = arguments.adapter};
 }
 
 const protocol::Completion& print_answer(protocol::Answer& answer) {

@@ -26,6 +26,8 @@ class TextModel {
   // Loads the weights, once. The model must outlive the answers.
   const protocol::Responder& load();
   const Engine& engine() const { return *engine_; }
+  // Notes how speculation has fared, if there was any.
+  void report_drafts() const;
 
  private:
   ModelArguments arguments_;

@@ -24,6 +24,7 @@ struct Choice {
   Reply reply;                     // with neither
   std::vector<TokenReport> logprobs;
   std::vector<TokenReport> prompt_logprobs;
+  std::optional<float> beam_score;
   std::string_view finish_reason;  // "stop", "length" or "tool_calls"; empty until then, and after a cancellation
 };
 

@@ -71,6 +71,19 @@ inline float float_of(const Json& value, std::string_view name) {
   return value.get<float>();
 }
 
+inline std::vector<std::string> strings_of(const Json& value, std::string_view name) {
+  if (!value.is_array()) refuse_type(&value, name, "an array of strings");
+  std::vector<std::string> texts;
+  for (const Json& text : value) texts.push_back(string_of(&text, format_text("{}[{}]", name, texts.size())));
+  return texts;
+}
+
+// A label is copied for each prompt, or repeated in each chunk.
+inline void check_label_size(std::string_view name, size_t bytes) {
+  constexpr size_t max_bytes = 1024;
+  if (bytes > max_bytes) fail("{} has {} bytes, but may have at most {}.", name, bytes, max_bytes);
+}
+
 inline std::vector<int32_t> token_ids_of(const Json& value, std::string_view name, std::string_view wanted) {
   if (!value.is_array()) refuse_type(&value, name, wanted);
   std::vector<int32_t> ids;

@@ -109,6 +109,9 @@ decltype(grammar::Grammar::answer) answer_of(const OutputFormat& format) {
 GenerationRequest generation_request(std::vector<int32_t> prompt, const Options& options,
                                      const GenerationConfig& defaults) {
   const float usual_temperature = defaults.do_sample.value_or(true) ? defaults.temperature.value_or(1) : 0;
+  const EarlyStopping usual_stopping = defaults.never_stops_early ? EarlyStopping::never
+                                       : defaults.stops_early     ? EarlyStopping::when_full
+                                                                  : EarlyStopping::heuristic;
   GenerationRequest request{
       .prompt = std::move(prompt),
       .max_tokens = options.max_tokens,
@@ -122,12 +125,56 @@ GenerationRequest generation_request(std::vector<int32_t> prompt, const Options&
       .presence_penalty = options.presence_penalty,
       .frequency_penalty = options.frequency_penalty,
       .logprobs = options.logprobs,
-      .prompt_logprobs = options.echo ? std::max(options.logprobs, options.prompt_logprobs) : options.prompt_logprobs};
+      .prompt_logprobs = options.echo ? std::max(options.logprobs, options.prompt_logprobs) : options.prompt_logprobs,
+      .min_p = options.min_p.value_or(defaults.min_p.value_or(0)),
+      .top_p_decay = options.top_p_decay.value_or(1),
+      .top_p_reset_id = options.top_p_reset_id,
+      .repetition_penalty = options.repetition_penalty.value_or(defaults.repetition_penalty.value_or(1)),
+      .embedding_bias = options.embedding_bias,
+      .min_tokens = options.min_tokens.value_or(std::min(defaults.min_tokens, options.max_tokens.value_or(INT32_MAX))),
+      .no_repeat_ngram_size = options.no_repeat_ngram_size.value_or(defaults.no_repeat_ngram_size),
+      .bad_words = options.bad_words_token_ids.value_or(defaults.bad_words),
+      .stop_sequences = options.stop_token_sequences,
+      .beam_width = options.beam_width.value_or(defaults.num_beams),
+      .length_penalty = options.length_penalty.value_or(defaults.length_penalty),
+      .early_stopping = options.early_stopping.value_or(usual_stopping),
+      .beam_diversity = options.beam_diversity,
+      .draft_tokens = options.draft_token_ids,
+      .draft_logits = options.draft_logits,
+      .draft_acceptance_threshold = options.draft_acceptance_threshold};
+  request.top_p_min = options.top_p_min.value_or(request.top_p_min);
   for (const auto& [token, bias] : options.logit_bias) request.logit_bias.push_back({token, bias});
   if (!options.ignore_eos) {
     request.stop_tokens.insert(request.stop_tokens.end(), defaults.end_tokens.begin(), defaults.end_tokens.end());
   }
   return request;
+}
+
+GenerationConfig defaults_for(const Request& request, GenerationConfig defaults) {
+  const Options& options = request.options;
+  if (request.is_constrained()) {
+    defaults.min_tokens = 0;
+    defaults.no_repeat_ngram_size = 0;
+  }
+  if (request.is_constrained() || options.temperature > 0 || options.n > defaults.num_beams ||
+      !options.draft_token_ids.empty()) {
+    defaults.num_beams = 1;
+  }
+  return defaults;
+}
+
+TokenLists tokenize_bad_words(const Options& options, const std::optional<Tokenizer>& tokenizer) {
+  TokenLists lists;
+  for (const std::string& word : options.bad_words) {
+    if (!tokenizer) fail("bad_words needs a tokenizer, and the model has no tokenizer.json. Use bad_words_token_ids.");
+    const std::string bare = word.substr(std::min(word.find_first_not_of(' '), word.size() - 1));
+    for (const std::string& spelling : {bare, ' ' + bare}) {
+      std::vector<int32_t> ids = tokenizer->encode(spelling, false);
+      if (ids.empty()) fail("bad_words has '{:.100}', which has no tokens. Leave it out.", word);
+      lists.push_back(std::move(ids));
+    }
+  }
+  return lists;
 }
 
 ReplySyntax reply_syntax(const Request& request, const Prompter& prompter, std::string_view rendered_prompt) {

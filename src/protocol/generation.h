@@ -15,9 +15,15 @@
 
 namespace tessera::protocol {
 
-// The options, then the checkpoint's defaults, then OpenAI's.
+// The options, then the checkpoint's defaults, then OpenAI's. `bad_words` are left to `tokenize_bad_words`.
 GenerationRequest generation_request(std::vector<int32_t> prompt, const Options& options,
                                      const GenerationConfig& defaults);
+
+// The checkpoint's defaults, less those that the request's own fields rule out.
+GenerationConfig defaults_for(const Request& request, GenerationConfig defaults);
+
+// Each word as it opens a text, and as it follows a space.
+TokenLists tokenize_bad_words(const Options& options, const std::optional<Tokenizer>& tokenizer);
 
 // Throws RequestError for a bad tool, and for tools whose calls could not be read back.
 ReplySyntax reply_syntax(const Request& request, const Prompter& prompter, std::string_view rendered_prompt);

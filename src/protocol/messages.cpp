@@ -56,22 +56,26 @@ Json normalize_message(const Json& message, const std::string& name) {
 Json& function_of(Json& call) { return call.contains("function") ? call["function"] : call; }
 
 // OpenAI's clients send a past call's arguments as a string of JSON, which a template's tojson would escape again.
-// Returns whether there were any.
-bool parse_tool_arguments(Json& messages) {
-  bool parsed_any = false;
-  for (size_t i = 0; i < messages.size(); ++i) {
-    if (!messages[i].contains("tool_calls")) continue;
-    for (Json& call : messages[i]["tool_calls"]) {
+// Those of a call that was cut short are not JSON: they stay a string, or with `as_objects` become the one value of an
+// object. Returns whether there were any strings.
+bool parse_tool_arguments(Json& messages, bool as_objects) {
+  bool found_any = false;
+  for (Json& message : messages) {
+    if (!message.contains("tool_calls")) continue;
+    for (Json& call : message["tool_calls"]) {
       Json& function = function_of(call);
       const Json* arguments = find_member(function, "arguments");
       if (arguments == nullptr || !arguments->is_string()) continue;
-      const auto& text = arguments->get_ref<const std::string&>();
-      function["arguments"] =
-          parse_json(text.empty() ? "{}" : text, format_text("a tool call's arguments in messages[{}]", i));
-      parsed_any = true;
+      const auto text = arguments->get<std::string>();
+      found_any = true;
+      try {
+        function["arguments"] = parse_json(text.empty() ? "{}" : text, "the arguments");
+      } catch (const Error&) {
+        if (as_objects) function["arguments"] = {{"unfinished_arguments", text}};
+      }
     }
   }
-  return parsed_any;
+  return found_any;
 }
 
 // Templates that reason take either the effort itself or a switch. chat_template_kwargs has the last word.
@@ -100,13 +104,17 @@ class ChatRenderer {
       }
     }
     Json parsed = as_sent;
-    if (!parse_tool_arguments(parsed)) return render(std::move(parsed));
-    try {
-      return render(std::move(parsed));
-    } catch (const Error&) {
-      // Some templates, DeepSeek's among them, can only print the string.
-      return render(std::move(as_sent));
+    if (!parse_tool_arguments(parsed, false)) return render(std::move(parsed));
+    // Some templates, DeepSeek's among them, can only print a string. Others, as Qwen3-Coder's, only an object.
+    for (const Json* messages : {&parsed, &as_sent}) {
+      try {
+        return render(*messages);
+      } catch (const Error&) {
+        continue;
+      }
     }
+    parse_tool_arguments(as_sent, true);
+    return render(std::move(as_sent));
   }
 
  private:

@@ -3,22 +3,13 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <utility>
 
 #include "protocol/fields.h"
-#include "protocol/generation.h"
 #include "protocol/messages.h"
-#include "text/jinja/strings.h"
 
 namespace tessera::protocol {
 namespace {
-
-// A label is copied for each prompt, or repeated in each chunk.
-void check_label_size(std::string_view name, size_t bytes) {
-  constexpr size_t max_bytes = 1024;
-  if (bytes > max_bytes) fail("{} has {} bytes, but may have at most {}.", name, bytes, max_bytes);
-}
 
 // They cannot change the answer.
 constexpr auto harmless_fields = std::to_array<std::string_view>(
@@ -32,25 +23,8 @@ struct UnsupportedField {
   std::string_view neutral = "null";  // as JSON: the value that asks for nothing
 };
 
+// Other servers act on these, so ignoring them as unknown would change the answer.
 constexpr auto unsupported_fields = std::to_array<UnsupportedField>({
-    {"min_p", "0"},
-    {"repetition_penalty", "1"},
-    {"min_tokens", "0"},
-    {"bad_words", "[]"},
-    {"beam_width", "1"},
-    {"length_penalty", "1"},
-    {"early_stopping", "false"},
-    {"beam_diversity", "0"},
-    {"no_repeat_ngram_size", "0"},
-    {"top_p_decay", "1"},
-    {"top_p_min"},
-    {"top_p_reset_id"},
-    {"stop_token_sequences", "[]"},
-    {"bad_words_token_ids", "[]"},
-    {"embedding_bias"},
-    {"draft_token_ids", "[]"},
-    {"draft_acceptance_threshold"},
-    // Other servers act on these, so ignoring them as unknown would change the answer.
     {"best_of", "1"},
     {"suffix", R"("")"},
     {"functions", "[]"},
@@ -70,39 +44,6 @@ constexpr auto unsupported_fields = std::to_array<UnsupportedField>({
     {"guided_choice"},
     {"guided_grammar"},
 });
-
-// Unsigned seeds keep their 64 bits too.
-int64_t seed_of(const Json& value) {
-  if (!is_whole(value)) refuse_type(&value, "seed", "an integer of at most 64 bits");
-  return value.get<int64_t>();
-}
-
-std::vector<std::string> strings_of(const Json& value, std::string_view name) {
-  if (!value.is_array()) refuse_type(&value, name, "an array of strings");
-  std::vector<std::string> texts;
-  for (const Json& text : value) texts.push_back(string_of(&text, format_text("{}[{}]", name, texts.size())));
-  return texts;
-}
-
-int32_t num_alternatives_of(const Json& value, std::string_view name) {
-  if (!is_int32(value) || value.get<int32_t>() < 0 || value.get<int32_t>() > max_top_logprobs) {
-    refuse_type(&value, name, format_text("an integer from 0 to {}", max_top_logprobs));
-  }
-  return value.get<int32_t>();
-}
-
-std::vector<std::pair<int32_t, float>> logit_bias_of(const Json& value) {
-  if (!value.is_object()) refuse_type(&value, "logit_bias", "an object from token ids to numbers");
-  std::vector<std::pair<int32_t, float>> biases;
-  for (const auto& [key, bias] : value.get_ref<const Json::object_t&>()) {
-    int32_t id = -1;
-    if (std::from_chars(key.data(), key.data() + key.size(), id).ptr != key.data() + key.size() || id < 0) {
-      fail("logit_bias has the key '{:.100}', but its keys must be token ids.", key);
-    }
-    biases.emplace_back(id, float_of(bias, format_text("logit_bias[{}]", id)));
-  }
-  return biases;
-}
 
 std::shared_ptr<const Json> tools_of(const Json& value) {
   if (!value.is_array()) refuse_type(&value, "tools", "an array");
@@ -175,69 +116,7 @@ std::optional<OutputFormat> structured_outputs_of(const Json& value) {
   return format;
 }
 
-// The ranges that do not depend on another option.
-void check_each(const Options& options) {
-  check_ranges(generation_request({}, options, {}));
-  if (options.stop.size() > max_stop_strings) {
-    fail("stop has {} strings, but may have at most {}.", options.stop.size(), max_stop_strings);
-  }
-  for (const std::string& stop : options.stop) {
-    if (stop.empty() || stop.size() > max_stop_string_bytes) {
-      fail("a stop string has {} bytes, but must have from 1 to {}.", stop.size(), max_stop_string_bytes);
-    }
-    if (!jinja::is_utf8(stop)) fail("a stop string is not valid UTF-8. Convert it to UTF-8.");
-  }
-  if (options.stop_token_ids.size() > max_stop_token_ids) {
-    fail("stop_token_ids has {} ids, but may have at most {}.", options.stop_token_ids.size(), max_stop_token_ids);
-  }
-  for (const int32_t id : options.stop_token_ids) {
-    if (id < 0) fail("stop_token_ids has {}, but a token id cannot be negative.", id);
-  }
-}
-
 // Each of these returns whether the field is one of its own.
-
-bool read_option(std::string_view name, const Json& value, Options& options) {
-  if (name == "max_tokens" || name == "max_completion_tokens") {
-    const int32_t count = int32_of(value, name);
-    if (options.max_tokens.value_or(count) != count)
-      fail("max_tokens and max_completion_tokens differ. Give one of them.");
-    options.max_tokens = count;
-  } else if (name == "temperature") {
-    options.temperature = float_of(value, name);
-  } else if (name == "top_k") {
-    options.top_k = int32_of(value, name);
-  } else if (name == "top_p") {
-    options.top_p = float_of(value, name);
-  } else if (name == "seed") {
-    options.seed = seed_of(value);
-  } else if (name == "stop") {
-    options.stop = value.is_string() ? std::vector{value.get<std::string>()} : strings_of(value, name);
-  } else if (name == "stop_token_ids") {
-    options.stop_token_ids = token_ids_of(value, name, "an array of token ids");
-  } else if (name == "ignore_eos") {
-    options.ignore_eos = boolean_of(value, name);
-  } else if (name == "cache_salt") {
-    options.cache_salt = string_of(&value, name);
-    check_label_size(name, options.cache_salt.size());
-  } else if (name == "n") {
-    options.n = int32_of(value, name);
-  } else if (name == "presence_penalty") {
-    options.presence_penalty = float_of(value, name);
-  } else if (name == "frequency_penalty") {
-    options.frequency_penalty = float_of(value, name);
-  } else if (name == "logit_bias") {
-    options.logit_bias = logit_bias_of(value);
-  } else if (name == "prompt_logprobs") {
-    options.prompt_logprobs = num_alternatives_of(value, name);
-  } else if (name == "echo") {
-    options.echo = boolean_of(value, name);
-  } else {
-    return false;
-  }
-  check_each(options);
-  return true;
-}
 
 // A chat has a switch and a count, and a completion a count alone.
 bool read_logprobs_field(std::string_view name, const Json& value, const Json& body, Request& request) {
@@ -396,21 +275,20 @@ void check_combinations(const Request& request) {
   if (must_call && (!chat->tools || chat->tools->empty())) {
     refuse("tool_choice", "tool_choice asks for a call, but the request has no tools.");
   }
-  if (options.ignore_eos && (must_call || request.format)) {
-    refuse("ignore_eos", "ignore_eos cannot be used with {}, which decides where the answer ends. Leave one out.",
+  if (request.is_constrained() && (options.ignore_eos || options.min_tokens > 0)) {
+    const char* field = options.ignore_eos ? "ignore_eos" : "min_tokens";
+    refuse(field, "{} cannot be used with {}, which decides where the answer ends. Leave one out.", field,
            must_call ? "this tool_choice" : request.format->field);
+  }
+  const size_t num_values =
+      options.embedding_bias.size() + options.draft_token_ids.size() + options.draft_logits.size();
+  if (const size_t count = num_values * request.prompts.size() * options.n; count > max_choice_values) {
+    refuse("n", "embedding_bias and the drafts have {} values over all the choices, but may have at most {}.", count,
+           max_choice_values);
   }
 }
 
 }  // namespace
-
-void check_options(const Options& options) {
-  const bool scores_prompt = options.echo || options.prompt_logprobs;
-  if (const int32_t least = scores_prompt ? 0 : 1; options.max_tokens.value_or(least) < least) {
-    refuse("max_tokens", "max_tokens is {}, but must be at least {}.", *options.max_tokens, least);
-  }
-  check_each(options);
-}
 
 Chat chat_of(std::span<const Message> messages, std::string_view template_variables) {
   Json array = Json::array();

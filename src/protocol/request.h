@@ -8,43 +8,18 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <variant>
 #include <vector>
 
 #include "base/json.h"
+#include "protocol/options.h"
 
 namespace tessera::protocol {
 
 inline constexpr size_t max_request_bytes = size_t{32} << 20;
-inline constexpr size_t max_stop_strings = 64;
-inline constexpr size_t max_stop_string_bytes = 4096;
-inline constexpr size_t max_stop_token_ids = 256;
-inline constexpr size_t max_request_choices = 1024;  // prompts times n
+inline constexpr size_t max_request_choices = 1024;           // prompts times n
+inline constexpr size_t max_choice_values = size_t{1} << 25;  // of biases, drafts and their logits, times the choices
 inline constexpr size_t max_tools = 512;
-
-// What is left empty comes from the checkpoint's generation_config.json, then from OpenAI's defaults.
-struct Options {
-  std::optional<int32_t> max_tokens;
-  std::optional<float> temperature;
-  std::optional<int32_t> top_k;
-  std::optional<float> top_p;
-  std::optional<int64_t> seed;
-  std::vector<std::string> stop;
-  std::vector<int32_t> stop_token_ids;
-  bool ignore_eos = false;
-  std::string cache_salt;
-  int32_t n = 1;  // choices for each prompt
-  float presence_penalty = 0;
-  float frequency_penalty = 0;
-  std::vector<std::pair<int32_t, float>> logit_bias;
-  std::optional<int32_t> logprobs;         // if set, report each token's, and this many of the likeliest tokens
-  std::optional<int32_t> prompt_logprobs;  // the same for the prompt
-  bool echo = false;                       // the text and log-probabilities begin with the prompt's
-};
-
-// Fails, naming the option, unless each is in its range.
-void check_options(const Options& options);
 
 enum class ToolChoice : uint8_t { automatic, none, required, named };
 
@@ -92,12 +67,14 @@ struct Request {
   bool stream = false;
   bool include_usage = false;               // in a last chunk of the stream
   bool continuous_usage = false;            // and in every other chunk
-  std::optional<std::string> model;         // only repeated in the response
-  std::shared_ptr<const Json> custom_id;    // likewise; may be null
+  std::optional<std::string> model;         // repeated in the response; an adapter's name chooses it
+  std::shared_ptr<const Json> custom_id;    // repeated too; may be null
   std::vector<std::string> unknown_fields;  // ignored; each name is cut to 100 bytes
 
   // Null for a completion.
   const Chat* chat() const { return prompts.empty() ? nullptr : std::get_if<Chat>(&prompts.front()); }
+  // Whether a grammar decides where the answer ends.
+  bool is_constrained() const { return format || (chat() != nullptr && chat()->must_call()); }
 };
 
 // Where a request came from. A line of a file has a prompt or messages, and may have no unknown field. The server's

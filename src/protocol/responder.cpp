@@ -1,7 +1,9 @@
 // Prepares and submits requests, and routes the engine's events to their answers.
 #include "protocol/responder.h"
 
+#include <algorithm>
 #include <condition_variable>
+#include <iterator>
 #include <mutex>
 #include <thread>
 #include <unordered_map>
@@ -156,7 +158,9 @@ void Answer::Canceller::operator()(State* state) const {
   state->cancel();
 }
 
-int32_t PreparedRequest::num_choices() const { return std::ssize(generations_) * state_->request.options.n; }
+int32_t PreparedRequest::num_sequences() const {
+  return std::ssize(generations_) * std::max(generations_.front().num_choices, generations_.front().beam_width);
+}
 
 class Responder::Dispatcher {
  public:
@@ -202,10 +206,11 @@ class Responder::Dispatcher {
   std::jthread thread_{[this](const std::stop_token& stop) { run(stop); }};
 };
 
-Responder::Responder(Engine& engine, Prompter prompter, GenerationConfig defaults)
+Responder::Responder(Engine& engine, Prompter prompter, GenerationConfig defaults, std::vector<std::string> adapters)
     : engine_(engine),
       prompter_(std::move(prompter)),
       defaults_(std::move(defaults)),
+      adapters_(std::move(adapters)),
       dispatcher_(std::make_unique<Dispatcher>()) {
   // An end token that the model cannot produce is no fault of a request's.
   std::erase_if(defaults_.end_tokens, [&](int32_t id) { return id < 0 || id >= engine.spec().vocab_size; });
@@ -215,6 +220,13 @@ Responder::Responder(Engine& engine, Prompter prompter, GenerationConfig default
 }
 
 Responder::~Responder() = default;
+
+void Responder::check_model(std::string_view name, std::string_view base_name) const {
+  if (name == base_name || std::ranges::count(adapters_, name) > 0) return;
+  std::string message = format_text("the model '{:.200}' does not exist. Choose '{}'", name, base_name);
+  for (const std::string& adapter : adapters_) message += format_text(" or '{}'", adapter);
+  throw RequestError({.message = message + '.', .status = 404, .param = "model", .code = "model_not_found"});
+}
 
 void Responder::validate(const GenerationRequest& generation, bool is_chat) const {
   try {
@@ -233,8 +245,12 @@ PreparedRequest Responder::prepare(Request request) const {
   PreparedRequest prepared;
   const int32_t context = engine_.memory_plan().limits.max_context;
   std::vector<Prompt> prompts = prompter_.prepare_each(request, context);
+  GenerationRequest common = generation_request({}, request.options, defaults_for(request, defaults_));
+  std::ranges::move(blaming("bad_words", [&] { return tokenize_bad_words(request.options, prompter_.tokenizer()); }),
+                    std::back_inserter(common.bad_words));
+  if (std::ranges::count(adapters_, request.model) > 0) common.adapter = request.model.value_or("");
   for (const Prompt& prompt : prompts) {
-    prepared.generations_.push_back(generation_request(prompt.token_ids, request.options, defaults_));
+    prepared.generations_.emplace_back(common).prompt = prompt.token_ids;
     validate(prepared.generations_.back(), chat != nullptr);
   }
   check_repetition(request, prepared.generations_);

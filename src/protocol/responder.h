@@ -80,8 +80,8 @@ class Answer {
 // A request that has passed every check, and has not started.
 class PreparedRequest {
  public:
-  // The sequences that it will add to the engine's queue: its prompts times n.
-  int32_t num_choices() const;
+  // The sequences that it will add to the engine's queue: its prompts times n, or times its beams.
+  int32_t num_sequences() const;
 
  private:
   friend class Responder;
@@ -93,12 +93,16 @@ class PreparedRequest {
 // Any number of threads may use one at once. A thread of its own decodes the tokens of all its answers.
 class Responder {
  public:
-  // The engine must outlive this, and every answer.
-  Responder(Engine& engine, Prompter prompter, GenerationConfig defaults);
+  // The engine must outlive this, and every answer. `adapters` are the names of its adapters.
+  Responder(Engine& engine, Prompter prompter, GenerationConfig defaults, std::vector<std::string> adapters = {});
   // Cancels the answers that are still open.
   ~Responder();
 
   const Prompter& prompter() const { return prompter_; }
+  const std::vector<std::string>& adapters() const { return adapters_; }
+
+  // Throws RequestError, with status 404, unless `name` is `base_name` or an adapter's.
+  void check_model(std::string_view name, std::string_view base_name) const;
 
   // The slow part: renders, tokenizes and compiles a grammar. Throws Error for a bad request; see failure_of.
   PreparedRequest prepare(Request request) const;
@@ -116,6 +120,7 @@ class Responder {
   Engine& engine_;
   Prompter prompter_;
   GenerationConfig defaults_;
+  std::vector<std::string> adapters_;
   std::unique_ptr<grammar::Compiler> compiler_;  // null without a tokenizer
   std::unique_ptr<Dispatcher> dispatcher_;
 };

@@ -163,6 +163,15 @@ Json piece_of(size_t index, const char* key, Json value) {
   return piece;
 }
 
+void add_ending(const Choice& choice, const Options& options, Json& piece) {
+  piece["finish_reason"] = choice.finish_reason;
+  if (choice.beam_score) piece["beam_score"] = *choice.beam_score;
+  if (!options.logprobs) return;
+  double sum = 0;
+  for (const TokenReport& report : choice.logprobs) sum += report.logprob.value_or(0);
+  piece["cumulative_logprob"] = sum;
+}
+
 // Clients differ in which of the two names they read.
 void set_reasoning(const std::string& text, Json& message) {
   message["reasoning"] = text;
@@ -273,7 +282,7 @@ std::vector<Json> ResponseWriter::new_pieces(const Choice& choice, size_t index,
   if (num_tokens > 0) add_tokens(choice, num_tokens, cursor, pieces.back());
   if (is_over) {
     if (is_chat) pieces.push_back(piece_of(index, "delta", Json::object()));
-    pieces.back()["finish_reason"] = choice.finish_reason;
+    add_ending(choice, request_.options, pieces.back());
     cursor.closed = true;
   }
   return pieces;
@@ -322,7 +331,7 @@ std::string ResponseWriter::whole(const Completion& completion, std::string_view
     const Choice& choice = completion.choices[i];
     Json piece =
         request_.chat() ? piece_of(i, "message", message(choice.reply, i)) : piece_of(i, "text", choice.reply.content);
-    piece["finish_reason"] = choice.finish_reason;
+    add_ending(choice, request_.options, piece);
     Cursor cursor;
     add_tokens(choice, num_unlisted(choice, cursor), cursor, piece);
     add_prompt(completion, i, response, piece);
@@ -389,8 +398,12 @@ std::string tokenize_response(const Request& request, const Prompter& prompter, 
   return line_of(response);
 }
 
-std::string detokenize_response(std::string_view request_text, const Prompter& prompter) {
+std::string detokenize_response(std::string_view request_text, const Prompter& prompter,
+                                const std::function<void(std::string_view)>& check_model) {
   const Json body = parse_body(request_text, "the request");
+  if (const Json* model = find_member(body, "model"); model != nullptr && check_model) {
+    check_model(blaming("model", [&] { return string_of(model, "model"); }));
+  }
   const std::vector<int32_t> ids = blaming("tokens", [&] {
     const Json* tokens = find_member(body, "tokens");
     if (tokens == nullptr) refuse_type(tokens, "tokens", "an array of token ids");

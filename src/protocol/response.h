@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -67,7 +68,8 @@ std::string error_response(const Failure& failure, std::string_view request_text
 std::string tokenize_response(const Request& request, const Prompter& prompter,
                               std::optional<int32_t> max_model_len = {});
 
-// {"prompt": ...} for the request {"tokens": [...]}. Throws Error for a bad one.
-std::string detokenize_response(std::string_view request_text, const Prompter& prompter);
+// {"prompt": ...} for the request {"tokens": [...]}. Throws Error for a bad one. `check_model` is given its `model`.
+std::string detokenize_response(std::string_view request_text, const Prompter& prompter,
+                                const std::function<void(std::string_view)>& check_model = {});
 
 }  // namespace tessera::protocol

@@ -75,6 +75,7 @@ void Transcript::add(size_t index, const Event& event) {
   }
   if (!decodings_[index]) begin(index, event);
   if (event.token) add_token(index, event);
+  completion_.choices[index].beam_score = event.beam_score;
   const Decoding& decoding = *decodings_[index];
   if (decoding.stops.stopped() || decoding.parser.done()) {
     end(index, FinishReason::stop);

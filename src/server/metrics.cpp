@@ -51,6 +51,8 @@ std::string Metrics::text(const Engine* engine) const {
   text += sample("prompt_tokens_total", "Prompt tokens, cached or not.", now.num_prompt_tokens);
   text += sample("cached_tokens_total", "Prompt tokens found in the prefix cache.", now.num_cached_tokens);
   text += sample("generated_tokens_total", "Generated tokens.", now.num_generated_tokens);
+  text += sample("draft_tokens_total", "Draft tokens that were checked.", now.num_draft_tokens);
+  text += sample("accepted_draft_tokens_total", "Draft tokens that were kept.", now.num_accepted_draft_tokens);
   text += sample("preemptions_total", "Times that a sequence lost its KV pages to older ones.", now.num_preemptions);
   text += heading("errors_total", "counter", "Error objects sent, by HTTP status.");
   for (const auto& [status, count] : errors_by_status) {

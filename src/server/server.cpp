@@ -13,6 +13,7 @@
 
 #include "base/format.h"
 #include "engine/engine.h"
+#include "protocol/responder.h"
 #include "server/service.h"
 
 #ifdef __SANITIZE_ADDRESS__
@@ -209,16 +210,27 @@ class Routes final : public HttpHandler {
       return service_.error_response(*failure);
     }
     if (path == "/health") return {.body = R"({"status":"ok"})"};
-    if (path == "/v1/models") return {.body = format_text(R"({{"object":"list","data":[{}]}})", model_object())};
-    const std::string name = percent_decoded(path.substr(model_prefix.size()));
-    if (name != options_.model_name) return service_.error_response(unknown_model(name, options_.model_name));
-    return {.body = model_object()};
+    if (path == "/v1/models") {
+      std::string objects = model_object(options_.model_name);
+      for (const std::string& adapter : model_->responder.adapters()) objects += ',' + model_object(adapter);
+      return {.body = format_text(R"({{"object":"list","data":[{}]}})", objects)};
+    }
+    try {
+      const std::string name = percent_decoded(path.substr(model_prefix.size()));
+      model_->responder.check_model(name, options_.model_name);
+      return {.body = model_object(name)};
+    } catch (const protocol::RequestError& error) {
+      return service_.error_response(error.failure());
+    }
   }
 
-  std::string model_object() const {
-    return format_text(R"({{"id":{},"object":"model","created":{},"owned_by":"tessera","max_model_len":{}}})",
-                       Json(options_.model_name).dump(-1, ' ', false, Json::error_handler_t::replace), started_at_,
-                       model_->engine.memory_plan().limits.max_context);
+  std::string model_object(const std::string& name) const {
+    const auto quoted = [](const std::string& text) {
+      return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+    };
+    return format_text(R"({{"id":{},"object":"model","created":{},"owned_by":"tessera","max_model_len":{}{}}})",
+                       quoted(name), started_at_, model_->engine.memory_plan().limits.max_context,
+                       name == options_.model_name ? "" : R"(,"parent":)" + quoted(options_.model_name));
   }
 
   const Options& options_;

@@ -41,13 +41,6 @@ Failure overloaded(std::string message) {
   return {.message = std::move(message), .status = 429, .type = "rate_limit_error", .code = "rate_limit_exceeded"};
 }
 
-Failure unknown_model(std::string_view asked, std::string_view served) {
-  return {.message = format_text("the model '{:.200}' does not exist. This server has '{}'.", asked, served),
-          .status = 404,
-          .param = "model",
-          .code = "model_not_found"};
-}
-
 // A request's share of the bounded queue.
 class Service::Places {
  public:
@@ -193,16 +186,17 @@ std::unique_ptr<Reply> Service::refuse(const Failure& failure) {
 void Service::begin(Job& job, const Model& model, Operation operation, std::string_view body, const Wake& wake) {
   const protocol::Prompter& prompter = model.responder.prompter();
   if (operation == Operation::detokenize) {
-    job.response = protocol::detokenize_response(body, prompter);
+    job.response =
+        protocol::detokenize_response(body, prompter, [&](std::string_view name) { check_model(model, name); });
     return;
   }
   if (operation == Operation::tokenize) {
-    job.response = protocol::tokenize_response(read_request(body, protocol::Route::tokenize), prompter,
+    job.response = protocol::tokenize_response(read_request(model, body, protocol::Route::tokenize), prompter,
                                                model.engine.memory_plan().limits.max_context);
     return;
   }
   protocol::Request request =
-      read_request(body, operation == Operation::chat ? protocol::Route::chat : protocol::Route::completions);
+      read_request(model, body, operation == Operation::chat ? protocol::Route::chat : protocol::Route::completions);
   job.streamed = request.stream;
   job.large_chunks = request.options.logprobs || request.options.prompt_logprobs || request.options.echo;
 
@@ -214,16 +208,18 @@ void Service::begin(Job& job, const Model& model, Operation operation, std::stri
     wake();
   };
   protocol::PreparedRequest prepared = model.responder.prepare(std::move(request));
-  job.places.grow_to(prepared.num_choices());
+  job.places.grow_to(prepared.num_sequences());
   job.answer = model.responder.submit(std::move(prepared), {.on_change = on_change, .on_token = on_token});
 }
 
-protocol::Request Service::read_request(std::string_view body, protocol::Route route) {
+void Service::check_model(const Model& model, std::string_view name) const {
+  if (!name.empty()) model.responder.check_model(name, options_.model_name);
+}
+
+protocol::Request Service::read_request(const Model& model, std::string_view body, protocol::Route route) {
   protocol::Request request = protocol::parse_request(body, "the request", route);
   if (request.model && request.model->empty()) request.model.reset();
-  if (request.model && *request.model != options_.model_name) {
-    throw RequestError(unknown_model(*request.model, options_.model_name));
-  }
+  check_model(model, request.model.value_or(""));
   for (const std::string& field : request.unknown_fields) {
     const std::scoped_lock lock(mutex_);
     if (logged_fields_.size() < max_logged_fields && logged_fields_.insert(field).second) {

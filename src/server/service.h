@@ -21,7 +21,6 @@ enum class Operation : uint8_t { chat, completion, tokenize, detokenize };
 
 protocol::Failure unavailable(std::string message);
 protocol::Failure overloaded(std::string message);
-protocol::Failure unknown_model(std::string_view asked, std::string_view served);
 
 // Its methods are for the server's thread. It must outlive its replies.
 class Service {
@@ -44,7 +43,8 @@ class Service {
 
   // On a worker.
   void begin(Job& job, const Model& model, Operation operation, std::string_view body, const Wake& wake);
-  protocol::Request read_request(std::string_view body, protocol::Route route);
+  void check_model(const Model& model, std::string_view name) const;
+  protocol::Request read_request(const Model& model, std::string_view body, protocol::Route route);
 
   const Options& options_;
   Metrics& metrics_;

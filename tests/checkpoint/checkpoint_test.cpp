@@ -149,7 +149,10 @@ TEST(GenerationConfig, SamplingDefaultsAreReadAndTheRestListed) {
   EXPECT_EQ(config.temperature, 0.7f);
   EXPECT_EQ(config.top_k, 20);
   EXPECT_EQ(config.top_p, 0.8f);
-  EXPECT_THAT(config.unapplied, ElementsAre("repetition_penalty = 1.1", "bad_words_ids = [[3]]"));
+  EXPECT_EQ(config.repetition_penalty, 1.1f);
+  EXPECT_THAT(config.bad_words, ElementsAre(ElementsAre(3)));
+  EXPECT_THAT(config.unapplied, ElementsAre());
+  EXPECT_THAT(generation_config(R"({"do_sample":true,"num_beams":4})").unapplied, ElementsAre("num_beams = 4"));
   EXPECT_EQ(generation_config("{}").temperature, std::nullopt);
 }
 
@@ -168,6 +171,8 @@ TEST(GenerationConfig, WrongValuesAreRefusedByName) {
       {R"({"eos_token_id":[1,4294967297]})", "eos_token_id"},
       {R"({"top_p":1.5})", "top_p = 1.5"},
       {R"({"temperature":-1})", "temperature = -1"},
+      {R"({"bad_words_ids":[3]})", "bad_words_ids"},
+      {R"({"early_stopping":"soon"})", "early_stopping"},
       {R"({"do_sample":"yes"})", "do_sample"},
       {"[]", "generation_config.json"},
   };

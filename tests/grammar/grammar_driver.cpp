@@ -63,7 +63,8 @@ class Driver {
     }
     const std::unique_ptr<TokenConstraint> start = compiler_.compile(grammar)->within(max_tokens);
     Json passed = Json::array();
-    for (const Json& ids : job.value("texts", Json::array())) passed.push_back(follow(*start->clone(), ids));
+    for (const Json& ids : job.value("texts", Json::array()))
+      passed.push_back(follow(*start->clone(), ids, !job.contains("max_tokens")));
     return {{"walks", walks}, {"passed", passed}};
   }
 
@@ -109,11 +110,13 @@ class Driver {
     return ids;
   }
 
-  size_t follow(TokenConstraint& constraint, const Json& ids) const {
+  // Near a limit the mask is not exact: it leaves out tokens that the grammar would accept.
+  size_t follow(TokenConstraint& constraint, const Json& ids, bool is_exact) const {
     size_t num_passed = 0;
     for (const int32_t id : ids) {
       const bool is_allowed = allows(mask_of(constraint), id);
-      if (constraint.accept(id) != is_allowed) fail("the mask is wrong about token {}: {}", num_passed, is_allowed);
+      if ((is_allowed || is_exact) && constraint.accept(id) != is_allowed)
+        fail("the mask is wrong about token {}: {}", num_passed, is_allowed);
       if (!is_allowed) break;
       ++num_passed;
     }

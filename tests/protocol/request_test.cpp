@@ -102,7 +102,8 @@ TEST(Request, BadFieldIsRefusedByName) {
       {R"("structured_outputs": {"regex": "a", "choice": ["a"]})", "more than one"},
       {R"("structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"})", "both constrain"},
       {R"("structured_outputs": {"regex": "a"}, "ignore_eos": true)", "ignore_eos cannot"},
-      {R"("min_p": 0.1)", "min_p is not supported"},
+      {R"("structured_outputs": {"regex": "a"}, "min_tokens": 1)", "min_tokens cannot"},
+      {R"("best_of": 2)", "best_of is not supported"},
       {R"("logit_bias": {"1x": 1})", "key '1x'"},
       {R"("tool_choice": "required")", "tool_choice needs messages"},
       {R"("max_token": 1)", "'max_token' is not a field"},
@@ -320,7 +321,10 @@ TEST(Prompt, ToolHistoryIsEscapedOnce) {
   EXPECT_EQ(render(as_json, calls(R"({"z":"北京","a":1})")).text, R"({"z": "北京", "a": 1})");
   EXPECT_EQ(render(as_json, calls("")).text, "{}");
   EXPECT_EQ(render("{{ '=' + " + arguments + " }}", calls(R"({"z":1})")).text, R"(={"z":1})");
-  EXPECT_THAT(error_of([&] { render(as_json, calls("{")); }), HasSubstr("arguments in messages[0] is not valid JSON"));
+  // Of a call that was cut short.
+  EXPECT_EQ(render("{{ " + arguments + " }}", calls(R"({"z": "Be)")).text, R"({"z": "Be)");
+  EXPECT_EQ(render("{% for k, v in " + arguments + " | items %}{{ k }}={{ v }}{% endfor %}", calls(R"({"z)")).text,
+            R"(unfinished_arguments={"z)");
   EXPECT_EQ(render("{{ tools | tojson }}", user_says_a, R"(, "tools": [{"name":"f","description":"a > b & 天"}])").text,
             R"([{"name": "f", "description": "a > b & 天"}])");
 }

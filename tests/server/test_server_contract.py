@@ -226,6 +226,27 @@ def test_bodies_in_transit_have_a_bound(server):
     eventually(lambda: server.post(COMPLETIONS, large).status == 200)
 
 
+def test_a_body_counts_towards_that_bound_until_it_is_answered(faulty):
+    server = faulty(max_queue=16)
+    large = json.dumps(SHORT).encode().ljust(30 * MIB)
+    accepted = [server.connect().post(COMPLETIONS, large) for _ in range(8)]
+    eventually(lambda: (now := server.metrics())["sequences_open"] == 8 and now["sequences_waiting"] >= 6)
+    assert "large requests" in server.post(COMPLETIONS, large).error(429)["message"]
+    server.tell(MANY_STEPS)
+    assert [connection.response().status for connection in accepted] == [200] * 8
+    eventually(lambda: server.post(COMPLETIONS, large).status == 200)
+
+
+def test_a_small_request_does_not_wait_behind_large_ones(server):
+    slow_to_parse = b'{"tokens": [64], "metadata": [' + b"1.5," * 400_000 + b"0]}"
+    large = [server.connect().post("/detokenize", slow_to_parse) for _ in range(24)]
+    eventually(lambda: select.select([connection.socket for connection in large], [], [], 0)[0])
+    assert server.post("/detokenize", {"tokens": [64]}).status == 200
+    answered = select.select([connection.socket for connection in large], [], [], 0)[0]
+    assert len(answered) < 16  # in one queue, only those that the at most 8 readers hold could be left
+    assert [connection.response().json() for connection in large] == [{"prompt": "a"}] * 24
+
+
 def test_clients_that_trickle_or_idle_are_dropped(serve):
     server = serve("--client-timeout=0.3")
     idle = server.connect()

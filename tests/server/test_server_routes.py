@@ -131,6 +131,9 @@ def test_tokenize_and_detokenize_are_inverses(server, cli, tiny):
             256,
         )
         assert server.post("/detokenize", {"tokens": found["tokens"]}).json()["prompt"] == expected["text"]
+    assert server.post("/detokenize", {"tokens": [64], "model": "org/tiny"}).json() == {"prompt": "a"}
+    assert server.post("/detokenize", {"tokens": [64], "model": "other"}).error(404)["code"] == "model_not_found"
+    assert server.post("/detokenize", {"tokens": [64], "model": 1}).error(400)["param"] == "model"
     assert "99999" in server.post("/detokenize", {"tokens": [99999]}).error(400)["message"]
 
 
