@@ -67,6 +67,19 @@ def write_checkpoint(folder):
     (folder / "chat_template.jinja").write_text(TEMPLATE)
 
 
+def write_adapter(folder):
+    """A LoRA for that checkpoint, as PEFT saves one."""
+    folder.mkdir()
+    random = np.random.default_rng(1)
+    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
+    shapes = {name.format("A"): (4, 32), name.format("B"): (32, 4)}
+    tensors = {name: random.normal(0, 0.5, shape).astype(np.float32) for name, shape in shapes.items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 4, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"layers_to_transform": [0]}))
+    return folder
+
+
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
