@@ -266,7 +266,7 @@ Flags quantize_flags(QuantizeArguments& arguments) {
       {"--method", "NAME", "rtn (round to nearest; the default), smoothquant, awq or gptq",
        text_into(arguments.method)},
       {"--calibration", "FILE", "Text to calibrate on, in UTF-8", text_into(arguments.calibration)},
-      {"--calibration-tokens", "N", "The most tokens of it to use; default: 65536",
+      {"--calibration-tokens", "N", "The most tokens of it to use; default: 32768",
        into(arguments.calibration_tokens, positive)},
       {"--context", "N", "Tokens in each window of it; default: 512", into(arguments.context, positive)},
       {"--static-inputs", nullptr, "Store one scale for each projection's input, instead of finding one for each token",

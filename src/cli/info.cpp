@@ -6,13 +6,15 @@
 #include "cli/file.h"
 #include "cli/loading.h"
 #include "model/spec.h"
+#include "model/weights.h"
 
 namespace tessera::cli {
 namespace {
 
-Json describe(const ModelSpec& spec, const MemoryPlan& plan) {
+Json describe(const ModelSpec& spec, const MemoryPlan& plan, const EngineOptions& options) {
   Json facts = {
       {"family", spec.family},
+      {"num_parameters", count_parameters(spec)},
       {"num_layers", spec.num_layers},
       {"hidden_size", spec.width},
       {"intermediate_size", spec.mlp_width},
@@ -24,6 +26,7 @@ Json describe(const ModelSpec& spec, const MemoryPlan& plan) {
       {"model_max_context", spec.max_context},
       {"device", plan.device.name},
       {"dtype", name_of(plan.dtype)},
+      {"quantization", spec.quantization.describe()},
       {"kv_dtype", name_of(plan.kv_dtype)},
       {"max_context", plan.limits.max_context},
       {"max_batch", plan.limits.max_slices},
@@ -37,6 +40,11 @@ Json describe(const ModelSpec& spec, const MemoryPlan& plan) {
       {"budget_bytes", plan.budget_bytes},
       {"fits", plan.fits()},
   };
+  if (spec.experts.count > 0) facts["num_experts"] = spec.experts.count;
+  if (options.attention_window) facts["attention_window"] = *options.attention_window;
+  if (!options.draft.empty()) facts["draft"] = options.draft;
+  for (const AdapterOption& adapter : options.adapters) facts["adapters"].push_back(adapter.name);
+  if (!spec.notice.empty()) facts["notice"] = spec.notice;
   if (!plan.fits()) facts["shortfall"] = plan.shortfall;
   return facts;
 }
@@ -44,7 +52,8 @@ Json describe(const ModelSpec& spec, const MemoryPlan& plan) {
 std::string as_table(const Json& facts) {
   std::string table;
   for (const auto& [name, value] : facts.items()) {
-    std::string text = value.is_string() ? value.get<std::string>() : value.dump();
+    std::string text =
+        value.is_string() ? value.get<std::string>() : value.dump(-1, ' ', false, Json::error_handler_t::replace);
     if (name.ends_with("_bytes")) text = format_bytes(value.get<uint64_t>());
     table += format_text("{:21}{}\n", name, text);
   }
@@ -56,8 +65,10 @@ std::string as_table(const Json& facts) {
 int info(const ModelArguments& model, bool json) {
   const std::filesystem::path folder = fetch_model(model.name, {.tokenizer = false, .weights = false});
   check_chat_template(folder, model.chat_template);
-  const Json facts = describe(read_model_spec(folder), plan_for(folder, model.engine));
-  File::standard_output().write(json ? facts.dump() + '\n' : as_table(facts));
+  const ModelSpec spec = read_model_spec(folder, {model.engine.quantize, model.engine.group_size});
+  const Json facts = describe(spec, plan_for(folder, model.engine), model.engine);
+  File::standard_output().write(json ? facts.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n'
+                                     : as_table(facts));
   return exit_success;
 }
 

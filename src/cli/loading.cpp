@@ -55,7 +55,8 @@ std::unique_ptr<Engine> load_engine(const std::filesystem::path& folder, EngineO
   print_note(format_text("Running on {} in {}{}, with a context of {} tokens{}", plan.device.name, name_of(plan.dtype),
                          options.random_weights ? " with random weights" : "", plan.limits.max_context,
                          plan.limits.max_context < longest ? format_text(" (the model allows {})", longest) : ""));
-  if (!engine->spec().notice.empty()) print_note(engine->spec().notice);
+  if (const std::string how = engine->spec().quantization.describe(); how != "none") print_note("Quantized: " + how);
+  if (!engine->spec().notice.empty()) print_note("note: " + engine->spec().notice);
   return engine;
 }
 

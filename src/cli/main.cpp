@@ -83,6 +83,8 @@ class CommandLine {
   void add_tokenize();
   void add_info();
   void add_bench();
+  void add_perplexity();
+  void add_quantize();
 
   CLI::App app_{"Tessera runs large language models on an NVIDIA Hopper GPU or a CPU.", "tessera"};
   std::function<int()> action_;
@@ -92,6 +94,8 @@ class CommandLine {
   BatchArguments batch_;
   server::Options serve_;
   BenchArguments bench_;
+  PerplexityArguments perplexity_;
+  QuantizeArguments quantize_;
   bool json_ = false;
 };
 
@@ -107,6 +111,8 @@ CommandLine::CommandLine() {
   add_tokenize();
   add_info();
   add_bench();
+  add_perplexity();
+  add_quantize();
   app_.footer(
       "`tessera COMMAND --help` lists a command's flags. For a start:\n"
       "  tessera run HuggingFaceTB/SmolLM2-135M-Instruct 'Why is the sky blue?'");
@@ -118,7 +124,9 @@ void CommandLine::parse(int argc, char** argv) {
     throw CLI::ValidationError(format_text("'{}' is not a command of this version", argv[1]));
   }
   app_.parse(argc, argv);
-  if (!action_) throw CLI::ValidationError("a command is needed: run, chat, batch, serve, tokenize, info or bench");
+  if (!action_)
+    throw CLI::ValidationError(
+        "a command is needed: run, chat, batch, serve, tokenize, info, bench, perplexity or quantize");
   try {
     check_arguments();
   } catch (const Error& error) {
@@ -135,6 +143,7 @@ void CommandLine::check_arguments() {
     if (model_.engine.adapters.size() > 1) fail("--adapter is given more than once, but an answer uses one");
     if (!model_.engine.adapters.empty()) answer_.adapter = model_.engine.adapters.front().name;
   }
+  if (app_.got_subcommand("quantize")) check_quantize_arguments(quantize_);
   if (app_.got_subcommand("serve")) {
     if (const char* key = std::getenv("TESSERA_API_KEY"); key != nullptr && !serve_.api_key) serve_.api_key = key;
     if (serve_.api_key) check_api_key(*serve_.api_key);
@@ -228,6 +237,23 @@ void CommandLine::add_bench() {
       {{"--json", nullptr, "Print one JSON object for each combination", set_to(json_, true)}, template_flag()});
   add(command, "Decoding (greedy by default)", decoding_flags(bench_.options));
   add_engine_flags(command, model_.engine);
+}
+
+void CommandLine::add_perplexity() {
+  CLI::App& command = add_command("perplexity", "Measure how well a model predicts a text",
+                                  [this] { return perplexity(model_, perplexity_, json_); });
+  add(command, "Options", perplexity_flags(perplexity_));
+  add(command, "Options", {{"--json", nullptr, "Print one JSON object", set_to(json_, true)}, template_flag()});
+  command.get_option("FILE")->required();
+  add_engine_flags(command, model_.engine);
+}
+
+void CommandLine::add_quantize() {
+  CLI::App& command =
+      add_command("quantize", "Write a quantized checkpoint", [this] { return quantize(model_.name, quantize_); });
+  add(command, "Options", quantize_flags(quantize_));
+  command.get_option("OUT")->required();
+  command.get_option("--to")->required();
 }
 
 int parse_and_execute(int argc, char** argv) {

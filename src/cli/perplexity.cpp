@@ -60,6 +60,7 @@ int perplexity(const ModelArguments& model, const PerplexityArguments& arguments
   const TextWindows text = read_text_windows(arguments.file, Tokenizer::load(folder), context);
   options.max_context = options.max_context.value_or(context);
 
+  check_chat_template(folder, model.chat_template);
   const std::unique_ptr<Engine> engine = load_engine(fetch_weights(model.name, folder, options), options);
   const Likelihood total = score(*engine, text);
   const double perplexity = std::exp(-total.sum / static_cast<double>(total.num_tokens));

@@ -14,7 +14,7 @@ namespace tessera::cli {
 TextModel::TextModel(const ModelArguments& arguments)
     : arguments_(arguments),
       folder_(fetch_model(arguments.name, {.weights = false})),
-      max_context_(read_model_spec(folder_).max_context),
+      max_context_(read_model_spec(folder_, {arguments.engine.quantize, arguments.engine.group_size}).max_context),
       prompter_(folder_, arguments.chat_template, arguments.tool_format) {}
 
 void TextModel::require_chat_template(std::string_view user) const {
