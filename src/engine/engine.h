@@ -13,7 +13,7 @@
 #include "engine/event_queue.h"
 #include "engine/options.h"
 #include "runner/memory_plan.h"
-#include "schedule/early_stopping.h"
+#include "schedule/beam_search.h"
 
 namespace tessera {
 
@@ -65,7 +65,7 @@ struct GenerationRequest {
   // The caller's guess at how the answer begins. It is checked, never trusted.
   std::vector<int32_t> draft_tokens;
   std::vector<float> draft_logits;                  // empty, or [draft_tokens][ids of the model]: those of the guesser
-  std::optional<float> draft_acceptance_threshold;  // 0 to 1; only with `draft_logits`
+  std::optional<float> draft_acceptance_threshold;  // 0 to 1; without logits, the guesser counts as certain
 
   // The name of one of the engine's adapters, or empty. With a prompt-tuning adapter, the prompt's ids from the
   // vocabulary size on are its virtual tokens; a prompt that has none gets them all in front.
@@ -113,6 +113,11 @@ class Engine {
   // `limits.max_context` is the context in use, which front ends announce.
   const MemoryPlan& memory_plan() const;
 
+  // Whether the checkpoint has scales for an fp8 cache. If not, they are 1.
+  bool has_kv_scales() const;
+
+  // The most tokens that a choice of the request can have: its `max_tokens`, or what the context leaves.
+  int32_t max_new_tokens(const GenerationRequest& request) const;
   // Throws the Error with which `submit` would refuse the request.
   void validate(const GenerationRequest& request) const;
 

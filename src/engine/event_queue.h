@@ -35,7 +35,7 @@ struct Event {
   // prompt token i + 1: the first token has none.
   std::shared_ptr<const std::vector<TokenScores>> prompt_scores;
   double cumulative_logprob = 0;    // with `logprobs`: of the choice's tokens so far, this one included
-  std::optional<float> beam_score;  // on a hypothesis's last event: its sum over length ^ length_penalty
+  std::optional<float> beam_score;  // on each event of a hypothesis: its sum over length ^ length_penalty
   std::vector<float> logits;        // with `generation_logits`: [ids of the model], from which `token` was chosen
   // With `context_logits`, where `prompt_scores` would be: [prompt tokens][ids of the model].
   std::shared_ptr<const std::vector<float>> context_logits;

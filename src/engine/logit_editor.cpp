@@ -130,19 +130,6 @@ void LogitEditor::add_edits(int32_t row, RowEdits& edits, Tokens drafts) {
   while (num_followed > 0) count(drafts[--num_followed], -1);
 }
 
-// TEMPORARY
-void LogitEditor::add_edits(int32_t row, LogitEdits& edits) {
-  RowEdits made;
-  add_edits(row, made);
-  const RowEdit& edit = made.rows[0];
-  for (int i = 0; i < edit.num_biases + edit.num_penalties; ++i) {
-    edits.deltas.push_back({row, made.words[2 * i], std::bit_cast<float>(made.words[2 * i + 1])});
-  }
-  if (!constraint_) return;
-  edits.masked_rows.push_back(row);
-  edits.masks.insert(edits.masks.end(), made.words.end() - edit.num_mask_words, made.words.end());
-}
-
 bool LogitEditor::accept(int32_t token) {
   count(token, 1);
   top_p_ = top_p_after(top_p_, token);

@@ -7,7 +7,6 @@
 
 #include "engine/engine.h"
 #include "schedule/row_edits.h"
-#include "schedule/step.h"  // TEMPORARY
 
 namespace tessera {
 
@@ -25,7 +24,6 @@ class LogitEditor {
   // that follow. Those after a draft that the constraint forbids get none, since it cannot be drawn. The editor is left
   // as it was. Throws whatever the constraint does, and then appends nothing.
   void add_edits(int32_t row, RowEdits& edits, std::span<const int32_t> drafts = {});
-  void add_edits(int32_t row, LogitEdits& edits);  // TEMPORARY
   // Moves past an output token, and returns whether the constraint lets nothing follow. Throws if it forbade the token.
   bool accept(int32_t token);
 

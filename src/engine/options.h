@@ -19,7 +19,7 @@ struct StepRecord {
   std::chrono::steady_clock::duration duration{};
   int32_t num_tokens = 0;
   int32_t num_sequences = 0;
-  int32_t num_decodes = 0;  // sequences that computed nothing but their newest output token
+  int32_t num_decodes = 0;  // sequences that computed nothing but their newest output token, and its drafts
 };
 
 struct AdapterOption {
@@ -55,6 +55,8 @@ struct EngineOptions {
   std::optional<int32_t> num_token_ids;
   // 2 keeps the host a step ahead of a GPU. The CPU back end computes in the caller's time, and gets 1.
   std::optional<int32_t> plans_outstanding;
+  // How long a step waits for a constraint's mask. A choice whose mask takes longer sits out steps until it comes.
+  std::chrono::steady_clock::duration mask_patience = std::chrono::milliseconds(10);
   // Called by the constructor, on its thread, as weights load.
   Progress on_load_progress;
   // Called on the step thread, before the step's events are delivered. It must be quick.

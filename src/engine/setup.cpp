@@ -10,6 +10,7 @@
 #include "cuda/cuda_backend.h"
 #include "model/spec.h"
 #include "runner/runner.h"
+#include "schedule/beam_search.h"
 
 namespace tessera {
 namespace {
@@ -39,6 +40,44 @@ std::optional<DType> parse_dtype(std::string_view text) {
   fail("--dtype is '{}', but must be auto, bf16, fp16 or fp32.", text);
 }
 
+std::optional<DType> parse_kv_dtype(std::string_view text) {
+  if (text == "auto") return std::nullopt;
+  if (text == "fp8") return DType::fp8;
+  if (text == "int8") return DType::int8;
+  fail("--kv-dtype is '{}', but must be auto, fp8 or int8.", text);
+}
+
+void check_adapter_names(const std::vector<AdapterOption>& adapters) {
+  for (const auto& [name, folder] : adapters) {
+    if (name.empty() || folder.empty()) fail("--adapter is '{}={}', but must be NAME=DIR.", name, folder);
+    if (std::ranges::count(adapters, name, &AdapterOption::name) > 1) {
+      fail("--adapter names '{}' twice. Give each adapter a name of its own.", name);
+    }
+  }
+}
+
+ModelFiles open_model(const std::filesystem::path& folder, const EngineOptions& options,
+                      const QuantizeOptions& quantize, bool with_weights) {
+  ModelFiles files;
+  if (with_weights) files.checkpoint.emplace(open_checkpoint(folder, quantize));
+  files.spec = with_weights ? files.checkpoint->spec : read_model_spec(folder, quantize);
+  if (options.attention_window && files.spec.two_positions) {
+    fail("--attention-window does not suit this model, whose prompt tokens all see each other. Leave it out.");
+  }
+  if (options.attention_window) limit_attention(files.spec, *options.attention_window);
+  return files;
+}
+
+// Vocabularies may differ in their padding, which is seldom a hundredth of them.
+void check_draft(const ModelSpec& draft, const ModelSpec& spec, const EngineOptions& options) {
+  const int32_t num_ids = std::min(spec.vocab_size, options.num_token_ids.value_or(spec.vocab_size / 100 * 99));
+  if (draft.vocab_size < num_ids || draft.vocab_size / 100 * 99 > spec.vocab_size) {
+    fail("--draft has {} token ids, but the model has {}. Use a draft model with the same tokenizer.", draft.vocab_size,
+         spec.vocab_size);
+  }
+  if (draft.two_positions) fail("--draft is a model with two positions a token, which cannot draft. Use another.");
+}
+
 // The GPU's index, or nothing for the CPU.
 std::optional<int> choose_gpu(std::string_view device) {
   if (device == "cpu" || (device == "auto" && !gpu_present())) return std::nullopt;
@@ -57,14 +96,12 @@ std::optional<int> choose_gpu(std::string_view device) {
 
 void check_options(const EngineOptions& options) {
   parse_dtype(options.dtype);
-  const std::pair<const char*, bool> unsupported[] = {{"--quantize", !options.quantize.empty()},
-                                                      {"--kv-dtype", options.kv_dtype != "auto"},
-                                                      {"--attention-window", options.attention_window.has_value()},
-                                                      {"--draft", !options.draft.empty()},
-                                                      {"--adapter", !options.adapters.empty()}};
-  for (const auto& [name, is_used] : unsupported) {
-    if (is_used) fail("{} is not supported. Leave it out.", name);
-  }
+  parse_kv_dtype(options.kv_dtype);
+  parse_quantization({options.quantize, options.group_size});
+  check_adapter_names(options.adapters);
+  check_range("--attention-window", options.attention_window, 1, 1 << 30);
+  check_range("--draft-tokens", options.draft_tokens, 1, max_draft_tokens);
+  check_range("--max-beam-width", options.max_beam_width, 1, max_beam_width);
   check_range("--max-context", options.max_context, 2, 1 << 30);
   check_range("--max-batch", options.max_batch, 1, 1 << 15);
   check_range("--max-step-tokens", options.max_step_tokens, 1, 1 << 20);
@@ -83,18 +120,56 @@ std::unique_ptr<Backend> make_backend(const EngineOptions& options) {
   return gpu ? make_cuda_backend(*gpu) : make_cpu_backend(options.threads.value_or(0));
 }
 
-MemoryOptions memory_options(const EngineOptions& options, const ModelSpec& spec, const DeviceInfo& device) {
+EngineFiles open_models(const std::filesystem::path& folder, const EngineOptions& options, bool with_weights) {
+  EngineFiles files{open_model(folder, options, {options.quantize, options.group_size}, with_weights)};
+  const ModelSpec& spec = files.model.spec;
+  for (const auto& [name, adapter_folder] : options.adapters) {
+    try {
+      files.model.adapters.push_back(open_adapter(adapter_folder, spec));
+    } catch (const Error& error) {
+      fail("--adapter {}: {}", name, error.what());
+    }
+  }
+  if (options.draft.empty() || options.draft == ngram_drafts) return files;
+  try {
+    files.draft = open_model(options.draft, options, {}, with_weights);
+  } catch (const Error& error) {
+    fail("--draft: {}", error.what());
+  }
+  check_draft(files.draft->spec, spec, options);
+  return files;
+}
+
+MemoryPlan plan_memory(const EngineFiles& files, const Backend& backend, const EngineOptions& options) {
+  const ModelSpec& spec = files.model.spec;
+  const DeviceInfo device = backend.info();
   DType automatic = spec.stored_dtype;
   if (device.is_gpu && automatic == DType::fp32) automatic = DType::bf16;
+  const DType dtype = parse_dtype(options.dtype).value_or(automatic);
   const Defaults& defaults = device.is_gpu ? gpu_defaults : cpu_defaults;
   const int32_t max_batch = options.max_batch.value_or(defaults.max_batch);
-  return {.dtype = parse_dtype(options.dtype).value_or(automatic),
-          .max_batch = max_batch,
-          .max_step_tokens = options.max_step_tokens.value_or(std::max(defaults.max_step_tokens, max_batch)),
-          .page_size = options.page_size.value_or(defaults.page_size),
-          .memory_fraction = options.memory_fraction,
-          .max_context = options.max_context,
-          .kv_tokens = options.kv_tokens};
+  if (options.max_beam_width > max_batch) {
+    fail("--max-beam-width is {}, but --max-batch is only {}. Lower the first or raise the second.",
+         *options.max_beam_width, max_batch);
+  }
+  const AdapterSizes adapters =
+      files.model.adapters.empty() ? AdapterSizes{} : measure_adapters(spec, files.model.adapters, dtype);
+  return plan_memory(
+      spec, backend,
+      {.dtype = dtype,
+       .max_batch = max_batch,
+       .max_step_tokens = options.max_step_tokens.value_or(std::max(defaults.max_step_tokens, max_batch)),
+       .page_size = options.page_size.value_or(defaults.page_size),
+       .memory_fraction = options.memory_fraction,
+       .max_context = options.max_context,
+       .kv_tokens = options.kv_tokens,
+       .kv_dtype = parse_kv_dtype(options.kv_dtype),
+       .max_speculative_tokens = max_speculative_tokens(device),
+       .adapter_bytes = adapters.bytes,
+       .max_adapter_rank = adapters.max_rank,
+       .draft = files.draft ? &files.draft->spec : nullptr});
 }
+
+int32_t max_speculative_tokens(const DeviceInfo& device) { return device.is_gpu ? 128 : 32; }
 
 }  // namespace tessera

@@ -6,26 +6,13 @@
 #include "base/format.h"
 
 namespace tessera {
-namespace {
 
-SequenceId sequence_of(RequestId request, int32_t choice) { return request * max_choices + choice; }
-
-Event event_for(SequenceId id) {
-  return {.request = id / max_choices, .choice = static_cast<int32_t>(id % max_choices)};
-}
-
-std::string constraint_failure(const std::exception& error) {
-  return format_text("the answer cannot keep to its format: {}", error.what());
-}
-
-}  // namespace
-
-StepLoop::StepLoop(Runner& runner, const SchedulerOptions& options, int plans_outstanding,
-                   std::function<void(const StepRecord&)> on_step)
+StepLoop::StepLoop(Runner& runner, const StepLoopOptions& options)
     : runner_(runner),
-      scheduler_(options),
-      plans_outstanding_(plans_outstanding),
-      on_step_(std::move(on_step)),
+      scheduler_(options.scheduler),
+      decoder_(scheduler_, outbox_, options.decoder, [this] { wake(); }),
+      plans_outstanding_(options.plans_outstanding),
+      on_step_(options.on_step),
       thread_([this] { run(); }) {}
 
 StepLoop::~StepLoop() {
@@ -72,148 +59,96 @@ void StepLoop::check_health() const {
   if (failure_) throw Error(*failure_);
 }
 
+void StepLoop::wake() {
+  {
+    const std::lock_guard lock(mutex_);
+    woken_ = true;
+  }
+  inbox_changed_.notify_one();
+}
+
 void StepLoop::run() {
   try {
-    while (read_inbox()) {
-      const bool launched = launch_step();
-      const int num_outstanding = runner_.num_outstanding();
-      if (num_outstanding == plans_outstanding_ || (!launched && num_outstanding > 0)) finish_step();
-    }
-    while (runner_.num_outstanding() > 0) finish_step();
+    for (bool is_idle = true; read_inbox(is_idle);) is_idle = !advance();
+    finish_all_steps();
     close(std::nullopt);
   } catch (const std::exception& error) {
     close(format_text("the engine has stopped and must be started again: {}", error.what()));
   }
 }
 
-// Sleeps while there is nothing to do. Returns false when it is time to stop.
-bool StepLoop::read_inbox() {
+// If idle, sleeps until there is news. Returns false when it is time to stop.
+bool StepLoop::read_inbox(bool is_idle) {
   std::unique_lock lock(mutex_);
-  if (open_.empty() && runner_.num_outstanding() == 0) {
-    inbox_changed_.wait(lock, [this] { return stopping_ || !arrivals_.empty() || !cancellations_.empty(); });
-  }
+  const auto has_notes = [this] { return !arrivals_.empty() || !cancellations_.empty(); };
+  if (is_idle) inbox_changed_.wait(lock, [&] { return stopping_ || woken_ || has_notes(); });
+  woken_ = false;
   if (stopping_) return false;
-  if (arrivals_.empty() && cancellations_.empty()) return true;
+  if (!has_notes()) return true;
   std::vector<Arrival> arrivals = std::exchange(arrivals_, {});
   const std::vector<Cancellation> cancellations = std::exchange(cancellations_, {});
   lock.unlock();
 
-  for (Arrival& arrival : arrivals) {
-    open(arrival);
-    scheduler_.add(sequence_of(arrival.id, 0), std::move(arrival.prompt), std::move(arrival.options),
-                   arrival.num_choices);
-  }
+  for (Arrival& arrival : arrivals) decoder_.open(std::move(arrival));
   for (const auto& [request, only_choice] : cancellations) {
     for (int32_t choice = 0; choice < max_choices; ++choice) {
-      const SequenceId id = sequence_of(request, choice);
-      if (choice == only_choice.value_or(choice) && scheduler_.cancel(id)) end(id, FinishReason::cancelled);
+      if (choice == only_choice.value_or(choice)) decoder_.end(sequence_of(request, choice), FinishReason::cancelled);
     }
   }
   deliver();
   return true;
 }
 
-void StepLoop::open(Arrival& arrival) {
-  for (int32_t choice = 0; choice < arrival.num_choices; ++choice) {
-    const SequenceId id = sequence_of(arrival.id, choice);
-    open_.emplace(id, arrival.events);
-    if (!arrival.editors.empty()) editors_.emplace(id, std::move(arrival.editors[choice]));
-  }
-}
-
-bool StepLoop::launch_step() {
+// Returns false if there was nothing to do.
+bool StepLoop::advance() {
   const Clock::time_point now = Clock::now();
+  decoder_.prepare_plan();
+  if (!outbox_.empty()) deliver();
   const StepPlan& plan = scheduler_.plan();
-  if (plan.empty()) return false;
+  if (plan.empty()) {
+    if (runner_.num_outstanding() == 0) return false;
+    finish_step();
+    return true;
+  }
   launched_.emplace_back(now, StepRecord{.num_tokens = static_cast<int32_t>(plan.tokens.size()),
                                          .num_sequences = static_cast<int32_t>(plan.slices.size()),
                                          .num_decodes = scheduler_.num_planned_decodes()});
-  const auto has_editor = [this](SequenceId id) { return editors_.contains(id); };
-  if (editors_.empty() || std::ranges::none_of(scheduler_.planned_samples(), has_editor)) {
-    runner_.launch(plan);
-    return true;
-  }
-  // Edits depend on every token before them. The device has the forward pass to do while those are read.
-  runner_.launch_forward(plan);
-  while (runner_.num_outstanding() > 0) finish_step();
-  collect_edits();
-  runner_.launch_sampling(plan, edits_);
-  if (!outbox_.empty()) deliver();
+  launch_step(plan);
+  if (decoder_.wants_tokens(scheduler_.planned_draws())) finish_all_steps();
+  if (runner_.num_outstanding() == plans_outstanding_) finish_step();
   return true;
 }
 
-void StepLoop::collect_edits() {
-  edits_.deltas.clear();
-  edits_.masked_rows.clear();
-  edits_.masks.clear();
-  const std::vector<SequenceId>& sampled = scheduler_.planned_samples();
-  for (int32_t row = 0; row < std::ssize(sampled); ++row) {
-    const auto editor = editors_.find(sampled[row]);
-    if (editor == editors_.end()) continue;
-    try {
-      editor->second.add_edits(row, edits_);
-    } catch (const std::exception& error) {
-      scheduler_.cancel(sampled[row]);
-      end(sampled[row], FinishReason::error, constraint_failure(error));
-      outbox_.back().constraint_failed = true;
-    }
+void StepLoop::launch_step(const StepPlan& plan) {
+  if (!decoder_.begin_draws(scheduler_.planned_draws())) {
+    runner_.launch(plan);
+    return;
   }
+  // Edits depend on every token before them. The device has the forward pass to do while those are read.
+  runner_.launch_forward(plan);
+  finish_all_steps();
+  const SamplingInputs& inputs = decoder_.sampling_inputs(scheduler_.planned_draws());
+  runner_.launch_sampling(plan, inputs.edits, inputs.judgements);
+  if (!outbox_.empty()) deliver();
 }
 
 void StepLoop::finish_step() {
-  const StepResult result = runner_.wait();
+  StepResult result = runner_.wait();
   auto [planned_at, record] = launched_.front();
   launched_.pop_front();
   record.finished_at = Clock::now();
   record.duration = record.finished_at - std::max(planned_at, last_finished_at_);
   last_finished_at_ = record.finished_at;
   if (on_step_) on_step_(record);
-
-  for (const SequenceEvent& happened : scheduler_.commit(result)) {
-    Event& event = outbox_.emplace_back(event_for(happened.id));
-    event.finish = happened.finish;
-    event.num_cached_tokens = happened.num_cached_tokens;
-    event.time = record.finished_at;
-    event.scores = happened.scores;
-    event.prompt_scores = happened.prompt_scores;
-    if (happened.finish == FinishReason::error) {
-      event.error =
-          "the model's logits are not finite. With fp16 that is usually an overflow: use --dtype bf16. Otherwise check "
-          "the weights.";
-    } else if (happened.token != no_token) {
-      event.token = happened.token;
-      if (const auto editor = editors_.find(happened.id); editor != editors_.end()) follow(editor->second, event);
-    }
-  }
+  decoder_.take(scheduler_.commit(std::move(result)), record.finished_at);
   deliver();
 }
 
-// Shows the event's token to its editor, whose constraint may end the choice or fail it.
-void StepLoop::follow(LogitEditor& editor, Event& event) {
-  try {
-    if (!editor.accept(*event.token)) return;
-    event.finish = FinishReason::stop;
-  } catch (const std::exception& error) {
-    event = {.request = event.request,
-             .choice = event.choice,
-             .finish = FinishReason::error,
-             .time = event.time,
-             .error = constraint_failure(error),
-             .constraint_failed = true};
-  }
-  scheduler_.cancel(sequence_of(event.request, event.choice));
+void StepLoop::finish_all_steps() {
+  while (runner_.num_outstanding() > 0) finish_step();
 }
 
-// The last event of a choice that the scheduler no longer has.
-void StepLoop::end(SequenceId id, FinishReason finish, std::string error) {
-  Event& event = outbox_.emplace_back(event_for(id));
-  event.finish = finish;
-  event.time = Clock::now();
-  event.error = std::move(error);
-}
-
-// Statistics go first, so that a consumer never sees ones older than its events. Neighbours in the outbox that share
-// a queue are pushed together.
+// Statistics go first, so that a consumer never sees ones older than its events.
 void StepLoop::deliver() {
   {
     const SchedulerCounters& counters = scheduler_.counters();
@@ -233,24 +168,11 @@ void StepLoop::deliver() {
                    .num_generated_tokens = counters.num_generated_tokens,
                    .num_preemptions = counters.num_preemptions,
                    .num_prompt_tokens = counters.num_prompt_tokens,
+                   .num_draft_tokens = counters.num_draft_tokens,
+                   .num_accepted_draft_tokens = counters.num_accepted_draft_tokens,
                    .last_progress = last_progress};
   }
-  std::shared_ptr<EventQueue> queue;
-  std::vector<Event> neighbours;
-  for (Event& event : outbox_) {
-    const auto request = open_.find(sequence_of(event.request, event.choice));
-    if (request->second != queue) {
-      if (queue) queue->push(neighbours);
-      queue = request->second;
-    }
-    if (event.finish != FinishReason::none) {
-      editors_.erase(request->first);
-      open_.erase(request);
-    }
-    neighbours.push_back(std::move(event));
-  }
-  if (queue) queue->push(neighbours);
-  outbox_.clear();
+  outbox_.deliver();
 }
 
 // Ends every request, even those that the scheduler has not seen: with the failure if there is one, else as cancelled.
@@ -258,12 +180,10 @@ void StepLoop::close(const std::optional<std::string>& failure) {
   {
     const std::lock_guard lock(mutex_);
     failure_ = failure;
-    for (Arrival& arrival : std::exchange(arrivals_, {})) open(arrival);
+    for (const Arrival& arrival : std::exchange(arrivals_, {})) outbox_.open(arrival);
   }
-  outbox_.clear();
-  for (const auto& [id, queue] : open_) {
-    scheduler_.cancel(id);
-    end(id, failure ? FinishReason::error : FinishReason::cancelled, failure.value_or(""));
+  for (const SequenceId id : outbox_.open_choices()) {
+    decoder_.end(id, failure ? FinishReason::error : FinishReason::cancelled, failure.value_or(""));
   }
   deliver();
 }

@@ -5,30 +5,24 @@
 #include <deque>
 #include <mutex>
 #include <thread>
-#include <unordered_map>
 #include <utility>
 
-#include "engine/engine.h"
-#include "engine/logit_editor.h"
+#include "engine/decoder.h"
 #include "runner/runner.h"
 #include "schedule/scheduler.h"
 
 namespace tessera {
 
-// A request that has been validated.
-struct Arrival {
-  RequestId id = 0;
-  std::vector<int32_t> prompt;
-  SequenceOptions options;
-  int32_t num_choices = 1;
-  std::vector<LogitEditor> editors;  // one for each choice, or none
-  std::shared_ptr<EventQueue> events;
+struct StepLoopOptions {
+  SchedulerOptions scheduler;
+  DecoderOptions decoder;
+  int plans_outstanding = 1;
+  std::function<void(const StepRecord&)> on_step;
 };
 
 class StepLoop {
  public:
-  StepLoop(Runner& runner, const SchedulerOptions& options, int plans_outstanding,
-           std::function<void(const StepRecord&)> on_step);
+  StepLoop(Runner& runner, const StepLoopOptions& options);
   ~StepLoop();
 
   // Gives each arrival its id.
@@ -47,37 +41,35 @@ class StepLoop {
   };
 
   void run();
-  bool read_inbox();
-  void open(Arrival& arrival);
-  bool launch_step();
-  void collect_edits();
+  void wake();
+  bool read_inbox(bool is_idle);
+  bool advance();
+  void launch_step(const StepPlan& plan);
   void finish_step();
-  void follow(LogitEditor& editor, Event& event);
-  void end(SequenceId id, FinishReason finish, std::string error = {});
+  void finish_all_steps();
   void deliver();
   void close(const std::optional<std::string>& failure);
 
-  // The step thread's.
-  Runner& runner_;
-  Scheduler scheduler_;
-  const int plans_outstanding_;
-  const std::function<void(const StepRecord&)> on_step_;
-  std::unordered_map<SequenceId, std::shared_ptr<EventQueue>> open_;  // a sequence for each choice
-  std::unordered_map<SequenceId, LogitEditor> editors_;               // of those that need one
-  LogitEdits edits_;
-  std::deque<std::pair<Clock::time_point, StepRecord>> launched_;  // with the time of planning
-  Clock::time_point last_finished_at_;
-  std::vector<Event> outbox_;
-
-  // Shared.
+  // Shared. These come first, since the decoder's workers call `wake` until it is destroyed.
   mutable std::mutex mutex_;
   std::condition_variable inbox_changed_;
   std::vector<Arrival> arrivals_;
   std::vector<Cancellation> cancellations_;
   RequestId last_id_ = 0;
+  bool woken_ = false;
   bool stopping_ = false;
   std::optional<std::string> failure_;
   EngineStatistics statistics_;  // its `num_waiting` and `last_progress` count arrivals too
+
+  // The step thread's.
+  Runner& runner_;
+  Scheduler scheduler_;
+  Outbox outbox_;
+  Decoder decoder_;
+  const int plans_outstanding_;
+  const std::function<void(const StepRecord&)> on_step_;
+  std::deque<std::pair<Clock::time_point, StepRecord>> launched_;  // with the time of planning
+  Clock::time_point last_finished_at_;
 
   std::thread thread_;  // last, so that it starts with the rest in place
 };

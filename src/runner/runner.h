@@ -4,8 +4,10 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
+#include "runner/edit_uploader.h"
 #include "runner/memory_plan.h"
 #include "runner/step_memory.h"
 #include "schedule/step.h"
@@ -15,6 +17,7 @@ namespace tessera {
 struct RunnerOptions {
   std::optional<int32_t> num_token_ids;  // ids from here on are never sampled
   bool graphs = true;                    // small steps are padded alike with and without
+  const Adapters* adapters = nullptr;    // optional; they must outlive the runner
 };
 
 class Runner {
@@ -31,9 +34,11 @@ class Runner {
   // The same in two halves, so that edits can be made from earlier steps' tokens while the forward pass runs. Only
   // `wait` may come between them, and the step is outstanding from the second on.
   void launch_forward(const StepPlan& plan);
-  void launch_sampling(const StepPlan& plan, const LogitEdits& edits);
+  void launch_sampling(const StepPlan& plan, const RowEdits& edits, std::span<const Judgement> judgements = {});
   // Blocks until the oldest outstanding step is done.
   StepResult wait();
+  // Ids from here on are never sampled, or listed as alternatives.
+  int32_t num_token_ids() const { return num_token_ids_; }
   int num_outstanding() const { return static_cast<int>(num_launched_ - num_finished_); }
 
   // The logits of the step launched last, [its samples, vocab_size], unless it scored a prompt. Blocks; for tests
@@ -46,6 +51,9 @@ class Runner {
     Buffer inputs;
     Buffer sampled;
     Buffer scores;
+    Buffer candidates;
+    int32_t num_candidates = 0;
+    StepResult raw;           // its logits alone
     int32_t num_samples = 0;  // without padding
     ListSizes sizes;
   };
@@ -54,25 +62,25 @@ class Runner {
 
   int next_slot() const { return static_cast<int>(num_launched_ % max_outstanding); }
   void upload(const StepPlan& plan, const StepShape& shape, Staging& staging);
-  void edit_logits(const LogitEdits& edits);
-  void score_samples(const StepPlan& plan, const LogitEdits& edits);
-  void score_prompts(const StepPlan& plan);
-  void copy_page(const PageCopy& copy);
+  void upload_judgements(const StepPlan& plan, std::span<const Judgement> judgements);
+  void score_samples(const StepPlan& plan, const RowEdits& edits);
+  void score_prompts(const StepPlan& plan, Staging& staging);
+  std::vector<float> download_logits(int32_t row);
 
   Backend& backend_;
   const ModelSpec& spec_;
   const Weights& weights_;
   MemoryPlan memory_;
   RunnerOptions options_;
-  int32_t num_candidates_;  // ids that may be sampled, or listed as alternatives
+  int32_t num_token_ids_;
 
   Buffer workspace_;
   StepMemory step_;
   Buffer kv_memory_;
   std::vector<KvLayer> cache_;
   std::array<Staging, max_outstanding> staging_;  // step n uses staging block and marker n % max_outstanding
-  Buffer edit_staging_;                           // free once `edit_marker` is reached
-  StepInputs inputs_;                             // of the newest step, on the device
+  std::optional<EditUploader> editor_;
+  StepInputs inputs_;  // of the newest step, on the device
   Batch batch_;
   int64_t num_launched_ = 0;
   int64_t num_finished_ = 0;

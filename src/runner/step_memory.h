@@ -32,6 +32,8 @@ struct ListSizes {
   int64_t num_pages = 0;
   int64_t num_scored_samples = 0;
   int64_t num_scored_prompt_tokens = 0;
+  int64_t num_copies = 0;
+  int64_t num_candidate_offsets = 0;
 };
 
 // What the host uploads for a step, as one block. A graph reads nothing after the pages, so the offsets that it uses
@@ -45,24 +47,15 @@ struct StepInputs {
   int32_t* prompt_from = nullptr;
   int32_t* prompt_tokens = nullptr;
   int32_t* prompt_num_top = nullptr;
+  PageCopy* copies = nullptr;
+  int32_t* candidate_offsets = nullptr;
   int64_t size_bytes = 0;
 };
 
 // With a null block it only measures.
 StepInputs carve_inputs(std::byte* block, const StepShape& shape, const ListSizes& sizes);
 
-// Some of a step's LogitEdits, as one block.
-struct EditInputs {
-  LogitDelta* deltas = nullptr;
-  int32_t* masked_rows = nullptr;
-  uint32_t* masks = nullptr;
-  int64_t size_bytes = 0;
-};
-
-EditInputs carve_edits(std::byte* block, int64_t num_deltas, int64_t num_masks, int32_t vocab_size);
-
-// How many deltas one upload holds. Room for the most that a step can have would exceed that of its logits.
-inline int64_t max_deltas_at_once(const StepLimits& limits) { return int64_t{2048} * limits.max_slices; }
+inline int64_t max_candidates(const StepLimits& limits) { return int64_t{max_row_candidates} * limits.max_slices; }
 
 // The logits that follow a step's token are for a sample or for the prompt, never both.
 inline int64_t max_scores(const StepLimits& limits) { return limits.max_tokens; }
@@ -79,6 +72,8 @@ struct StepMemory {
   int32_t* sampled_from = nullptr;
   int32_t* sampled = nullptr;
   TokenScores* scores = nullptr;  // the samples', then the prompts'
+  Candidate* candidates = nullptr;
+  Matrix draft_logits;  // fp32
   RowState* rows = nullptr;
   Activations activations;
   std::byte* scratch = nullptr;
@@ -87,6 +82,6 @@ struct StepMemory {
 Workload workload_of(const ModelSpec& spec, const MemoryPlan& memory);
 
 StepMemory carve_step_memory(Workspace& workspace, const ModelSpec& spec, const Backend& backend,
-                             const Workload& workload);
+                             const MemoryPlan& memory);
 
 }  // namespace tessera

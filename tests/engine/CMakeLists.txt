@@ -1,1 +1,3 @@
-tessera_test(engine SOURCES decoding_test.cpp generation_test.cpp refusal_test.cpp USES tessera_engine)
+tessera_test(engine
+  SOURCES combination_test.cpp decoding_test.cpp generation_test.cpp logit_editor_test.cpp refusal_test.cpp
+  USES tessera_engine)

@@ -9,68 +9,6 @@
 namespace tessera {
 namespace {
 
-// Each token must leave the remainder, by 7, that follows from the one before it. So a stale mask shows at once.
-class Chain : public TokenConstraint {
- public:
-  enum class Ending : uint8_t { finishes, allows_nothing, throws };
-
-  explicit Chain(int32_t length, Ending ending = Ending::finishes) : num_left_(length), ending_(ending) {}
-
-  static bool holds(const Tokens& tokens) {
-    Chain chain(static_cast<int32_t>(tokens.size()));
-    return std::ranges::all_of(tokens, [&](int32_t token) { return chain.accept(token); });
-  }
-
-  std::unique_ptr<TokenConstraint> clone() const override { return std::make_unique<Chain>(*this); }
-
-  void fill_mask(std::span<uint32_t> mask) override {
-    if (num_left_ == 0 && ending_ == Ending::throws) throw Error("the chain broke");
-    std::ranges::fill(mask, 0);
-    for (int32_t id = 0; id < 32 * std::ssize(mask); ++id) mask[id / 32] |= (allows(id) ? 1u : 0u) << id % 32;
-  }
-
-  bool accept(int32_t token) override {
-    if (!allows(token)) return false;
-    remainder_ = token / 7 % 7;
-    --num_left_;
-    return true;
-  }
-
-  bool is_finished() const override { return num_left_ == 0 && ending_ == Ending::finishes; }
-
- private:
-  bool allows(int32_t token) const { return num_left_ > 0 && token % 7 == remainder_; }
-
-  int32_t num_left_;
-  Ending ending_;
-  int32_t remainder_ = 3;
-};
-
-GenerationRequest sampled(int32_t prompt_size, uint64_t seed, int32_t max_tokens) {
-  return {.prompt = TinyModel::prompt(prompt_size, seed), .max_tokens = max_tokens, .temperature = 0.5f, .seed = seed};
-}
-
-// Every number in an answer, for exact comparison.
-std::vector<float> numbers_of(const Answer& answer) {
-  std::vector<float> numbers(answer.tokens.begin(), answer.tokens.end());
-  for (const auto* list : {&answer.scores, &answer.prompt_scores}) {
-    for (const TokenScores& scores : *list) {
-      numbers.push_back(scores.logprob);
-      for (const auto& [token, logprob] : std::span(scores.top, scores.num_top)) {
-        numbers.insert(numbers.end(), {static_cast<float>(token), logprob});
-      }
-    }
-  }
-  return numbers;
-}
-
-std::vector<std::vector<float>> numbers_of(const std::vector<Answer>& answers) {
-  std::vector<std::vector<float>> numbers;
-  numbers.reserve(answers.size());
-  for (const Answer& answer : answers) numbers.push_back(numbers_of(answer));
-  return numbers;
-}
-
 // Each option alone, then all at once, beside a plain request.
 Requests mixed_requests() {
   Requests requests{sampled(20, 1, 60), sampled(70, 2, 40), greedy(9, 3, 70),   sampled(64, 4, 50),
@@ -214,6 +152,86 @@ TEST_P(Decoding, ConstraintThatCannotGoOnFailsOnlyItsRequest) {
   EXPECT_THROW(engine().validate(requests[0]), Error);
 }
 
+// Its third mask waits for the test.
+class StalledChain : public Chain {
+ public:
+  explicit StalledChain(std::shared_future<void> gate) : Chain(9), gate_(std::move(gate)) {}
+
+  std::unique_ptr<TokenConstraint> clone() const override { return std::make_unique<StalledChain>(*this); }
+  void fill_mask(std::span<uint32_t> mask) override {
+    if (++num_masks_ == 3) gate_.wait();
+    Chain::fill_mask(mask);
+  }
+
+ private:
+  std::shared_future<void> gate_;
+  int num_masks_ = 0;
+};
+
+TEST_P(Decoding, SlowMaskHoldsUpOnlyItsOwnRequestWhichCanStillBeCancelled) {
+  options.mask_patience = std::chrono::milliseconds(1);
+  std::promise<void> gate;
+  GenerationRequest slow = sampled(9, 1, 30);
+  slow.constraint = std::make_shared<StalledChain>(gate.get_future().share());
+  slow.num_choices = 3;
+  const auto queue = std::make_shared<EventQueue>();
+  const auto cancelled_queue = std::make_shared<EventQueue>();
+  start().submit(slow, queue);
+  const RequestId doomed = engine().submit(slow, cancelled_queue);
+
+  Requests others{greedy(5, 2, 60), sampled(5, 3, 60)};
+  others[1].constraint = std::make_shared<Chain>(60);
+  for (const Answer& answer : generate(engine(), others)) EXPECT_EQ(answer.tokens.size(), 60);
+  engine().cancel(doomed);
+  EXPECT_EQ(gather(*cancelled_queue, 3)[0].last.finish, FinishReason::cancelled);
+
+  gate.set_value();
+  for (const Answer& answer : gather(*queue, 3)) {
+    EXPECT_EQ(answer.tokens.size(), 9);
+    EXPECT_TRUE(Chain::holds(answer.tokens));
+  }
+  EXPECT_TRUE(every_page_returns(engine()));
+}
+
+TEST_P(Decoding, StopSequenceEndsTheOutputAloneAndNotBeforeMinTokens) {
+  GenerationRequest request = greedy(3, 1, 20);
+  request.prompt.back() = 7;
+  request.logit_bias = {{7, 100}};
+  request.stop_sequences = {{7, 8}, {7, 7, 7}};
+  for (const int32_t min_tokens : {0, 5}) {
+    request.min_tokens = min_tokens;
+    const Answer answer = generate(start(), {request})[0];
+    EXPECT_EQ(answer.tokens, Tokens(std::max(3, min_tokens), 7));
+    EXPECT_EQ(answer.last.finish, FinishReason::stop);
+  }
+}
+
+TEST_P(Decoding, RawLogitsAreThoseThatTheScoresComeFromWhateverTheEdits) {
+  options.max_step_tokens = 16;
+  GenerationRequest request = sampled(40, 1, 6);
+  request.logprobs = request.prompt_logprobs = 0;
+  request.context_logits = request.generation_logits = true;
+  request.logit_bias = {{7, 5}};
+  request.num_choices = 2;
+  for (const Answer& answer : generate(start(), {request})) {
+    ASSERT_EQ(answer.logits.size(), (40 + 6) * TinyModel::vocab_size);
+    const auto logprob = [&](int row, int32_t token) {
+      const auto logits = std::span(answer.logits).subspan(row * TinyModel::vocab_size, TinyModel::vocab_size);
+      double total = 0;
+      for (const double logit : logits) total += std::exp(logit);
+      return logits[token] - std::log(total);
+    };
+    for (int i = 0; i < 39; ++i)
+      EXPECT_NEAR(answer.prompt_scores.at(i).logprob, logprob(i, request.prompt[i + 1]), 1e-5);
+    double sum = 0;
+    for (int i = 0; i < 6; ++i) sum += logprob(40 + i, answer.tokens[i]);
+    EXPECT_NEAR(answer.last.cumulative_logprob, sum, 1e-4);
+    if (answer.last.choice == 0) {
+      EXPECT_EQ(logprob(39, 0), logprob(40, 0));
+    }
+  }
+}
+
 TEST_P(Decoding, PromptIsScoredInFullTheSecondTimeTooAndMayFillTheContext) {
   options.max_context = 600;
   start();
@@ -335,9 +353,9 @@ class WatchedGpu : public FakeGpu {
     calls += "forward ";
     FakeGpu::run_graph(key, enqueue);
   }
-  void mask_logits(const MaskLogits& op) override {
+  void edit_logits(const EditLogits& op) override {
     calls += "mask ";
-    FakeGpu::mask_logits(op);
+    FakeGpu::edit_logits(op);
   }
 
   std::string calls;

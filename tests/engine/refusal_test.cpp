@@ -22,6 +22,7 @@ std::string error_of(const std::function<void()>& action) {
 
 TEST(EngineOptions, OutOfRangeOptionIsRefusedByName) {
   const TinyModel model;
+  const TinyModel other_vocabulary({.vocab_size = 300});
   const std::vector<std::pair<const char*, EngineOptions>> cases{
       {"--device is 'tpu'", {.device = "tpu"}},
       {"--device", {.device = "cuda:"}},
@@ -41,6 +42,16 @@ TEST(EngineOptions, OutOfRangeOptionIsRefusedByName) {
       {"--memory-fraction is nan", {.memory_fraction = nan}},
       {"--page-size is 0", {.page_size = 0}},
       {"--threads is 0", {.threads = 0}},
+      {"--quantize", {.quantize = "int3"}},
+      {"--kv-dtype is 'fp4'", {.kv_dtype = "fp4"}},
+      {"--attention-window is 0", {.attention_window = 0}},
+      {"--draft: ", {.device = "cpu", .draft = model.folder() / "nothing"}},
+      {"--draft has 300 token ids", {.device = "cpu", .draft = other_vocabulary.folder()}},
+      {"--draft-tokens is 17", {.draft_tokens = 17}},
+      {"--adapter names 'a' twice", {.adapters = {{"a", "x"}, {"a", "y"}}}},
+      {"--adapter a: ", {.device = "cpu", .adapters = {{"a", model.folder()}}}},
+      {"--max-beam-width is 65", {.max_beam_width = 65}},
+      {"--max-batch is only 2", {.device = "cpu", .max_batch = 2, .max_beam_width = 3}},
   };
   for (auto each : cases) {
     each.second.random_weights = true;
@@ -101,6 +112,31 @@ TEST(EngineRequests, BadRequestIsRefusedBeforeSchedulingAndOthersGoOn) {
       {"top_k is -2", {.prompt = {0}, .top_k = -2}},
       {"top_p is 1.5", {.prompt = {0}, .top_p = 1.5}},
       {"top_p is nan", {.prompt = {0}, .top_p = nan}},
+      {"min_p is 2", {.prompt = {0}, .min_p = 2}},
+      {"top_p_decay is 0", {.prompt = {0}, .top_p_decay = 0}},
+      {"top_p_min is nan", {.prompt = {0}, .top_p_min = nan}},
+      {"top_p_reset_id has the token id 500", {.prompt = {0}, .top_p_reset_id = 500}},
+      {"repetition_penalty is 0", {.prompt = {0}, .repetition_penalty = 0}},
+      {"embedding_bias has 2 values", {.prompt = {0}, .embedding_bias = {1, 2}}},
+      {"embedding_bias has nan", {.prompt = {0}, .embedding_bias = std::vector(500, nan)}},
+      {"min_tokens is 4, but max_tokens", {.prompt = {0}, .max_tokens = 3, .min_tokens = 4}},
+      {"no_repeat_ngram_size is -1", {.prompt = {0}, .no_repeat_ngram_size = -1}},
+      {"bad_words has no tokens at index 1", {.prompt = {0}, .bad_words = {{1}, {}}}},
+      {"bad_words has 70000 tokens", {.prompt = {0}, .bad_words = {Tokens(70000)}}},
+      {"bad_words_token_ids has the token id 500", {.prompt = {0}, .bad_words = {{1, 500}}}},
+      {"stop_token_sequences has the token id -1", {.prompt = {0}, .stop_sequences = {{-1}}}},
+      {"beam_width is 65", {.prompt = {0}, .beam_width = 65}},
+      {"this engine allows 16", {.prompt = {0}, .beam_width = 17}},
+      {"beam_width is only 2", {.prompt = {0}, .num_choices = 3, .beam_width = 2}},
+      {"candidates a beam", {.prompt = {0}, .stop_tokens = TinyModel::prompt(300, 1), .beam_width = 16}},
+      {"length_penalty is nan", {.prompt = {0}, .length_penalty = nan}},
+      {"beam_diversity is -1", {.prompt = {0}, .beam_diversity = -1}},
+      {"with structured output", {.prompt = {0}, .constraint = std::make_shared<Chain>(3), .beam_width = 2}},
+      {"with draft_token_ids", {.prompt = {0}, .beam_width = 2, .draft_tokens = {1}}},
+      {"draft_token_ids has the token id 500", {.prompt = {0}, .draft_tokens = {500}}},
+      {"draft_logits has 3 values", {.prompt = {0}, .draft_tokens = {1}, .draft_logits = {1, 2, 3}}},
+      {"needs draft_token_ids", {.prompt = {0}, .draft_acceptance_threshold = 0.5f}},
+      {"no adapter named 'x'", {.prompt = {0}, .adapter = "x"}},
   };
   for (const auto& each : cases) {
     const Requests with_a_good_one{greedy(5, 2, 1), each.second};
@@ -144,6 +180,8 @@ TEST(EngineFailures, NeitherEditsNorAnEmptyAnswerHideNonFiniteLogitsFromAnyChoic
   EngineOptions options = tiny_options();
   options.cuda_graphs = false;
   const Requests requests{{.prompt = {1, 2}, .num_choices = 3, .logit_bias = {{5, 100}}},
+                          {.prompt = {1, 2}, .num_choices = 2, .beam_width = 3},
+                          {.prompt = {1, 2}, .constraint = std::make_shared<Chain>(3), .draft_tokens = {3}},
                           {.prompt = {1, 2}, .max_tokens = 0, .prompt_logprobs = 1}};
   for (const GenerationRequest& request : requests) {
     Engine engine(TinyModel().folder(), options, std::make_unique<OverflowingGpu>());

@@ -51,6 +51,9 @@ class FakeGpu : public Backend {
   void pack_rows(const Weight& weight, int32_t first_row, const HostRows& rows) override {
     cpu_->pack_rows(weight, first_row, rows);
   }
+  void pack_codes(const Weight& weight, int32_t first_row, const HostCodes& codes) override {
+    cpu_->pack_codes(weight, first_row, codes);
+  }
   void randomize(const Weight& weight, uint64_t seed, float deviation) override {
     cpu_->randomize(weight, seed, deviation);
   }
@@ -90,8 +93,12 @@ class FakeGpu : public Backend {
   void rope_angles(const RopeAngles& op) override { later(&Backend::rope_angles, op); }
   void rope_store(const RopeStore& op) override { later(&Backend::rope_store, op); }
   void attention(const Attention& op) override { later(&Backend::attention, op); }
-  void add_to_logits(const AddToLogits& op) override { later(&Backend::add_to_logits, op); }
-  void mask_logits(const MaskLogits& op) override { later(&Backend::mask_logits, op); }
+  void route(const Route& op) override { later(&Backend::route, op); }
+  void combine(const Combine& op) override { later(&Backend::combine, op); }
+  void adapt(const Adapt& op) override { later(&Backend::adapt, op); }
+  void copy_pages(const CopyPages& op) override { later(&Backend::copy_pages, op); }
+  void edit_logits(const EditLogits& op) override { later(&Backend::edit_logits, op); }
+  void find_candidates(const FindCandidates& op) override { later(&Backend::find_candidates, op); }
   void sample(const Sample& op) override { later(&Backend::sample, op); }
   void score(const Score& op) override { later(&Backend::score, op); }
 

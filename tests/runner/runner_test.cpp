@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <cmath>
 #include <map>
 
@@ -18,15 +19,17 @@ using testing::IsSubstring;
 constexpr int64_t gibibyte = int64_t{1} << 30;
 
 TEST(StepShape, GraphsAreFewAndTheirKeySettlesTheirShape) {
-  for (const StepLimits limits : {StepLimits{8192, 256, 64}, StepLimits{100, 5, 64}, StepLimits{3, 3, 64}}) {
+  for (const StepLimits limits :
+       {StepLimits{8192, 256, 64, 256}, StepLimits{100, 5, 64, 32}, StepLimits{3, 3, 64, 3}}) {
     std::map<GraphKey, int32_t> slices_by_key;
     for (int32_t tokens = 1; tokens <= std::min(max_graph_tokens, limits.max_tokens); ++tokens) {
       for (int32_t slices = 1; slices <= std::min(tokens, limits.max_slices); ++slices) {
-        for (const int32_t samples : {slices - 1, slices}) {
+        for (const int32_t samples : {slices - 1, slices, std::min(tokens, limits.max_samples)}) {
           const StepShape shape = graph_shape({tokens, slices, samples, tokens == slices}, limits);
           ASSERT_TRUE(tokens <= shape.num_tokens && shape.num_tokens <= std::min(tokens + 31, limits.max_tokens));
           ASSERT_TRUE(slices <= shape.num_slices && shape.num_slices <= limits.max_slices);
-          ASSERT_TRUE(samples <= shape.num_samples && shape.num_samples <= shape.num_slices);
+          ASSERT_TRUE(samples <= shape.num_samples &&
+                      shape.num_samples <= std::min(shape.num_tokens, limits.max_samples));
           ASSERT_EQ(shape.single_tokens, tokens == slices);
           const GraphKey key{shape.num_tokens, shape.num_samples, shape.single_tokens};
           ASSERT_EQ(slices_by_key.try_emplace(key, shape.num_slices).first->second, shape.num_slices);
@@ -110,14 +113,54 @@ TEST_F(MemoryPlanning, ModelThatIsTooBigIsReportedWithItsSizes) {
   EXPECT_PRED_FORMAT2(IsSubstring, "a smaller model", plan().shortfall);
 }
 
+TEST_F(MemoryPlanning, LayersOfEachWindowFallInGroupsOfOneSizeWithAPlaceEach) {
+  spec = read_model_spec(TinyModel({.max_context = 131072, .num_layers = 62}).folder());
+  for (int layer = 0; layer < 62; ++layer) spec.layers[layer].window = layer % 6 == 5 ? 0 : 1024;
+  options.kv_tokens = 8192;
+  const MemoryPlan memory = plan();
+  EXPECT_EQ(memory.group_windows, (std::vector{0, 1024, 1024, 1024, 1024, 1024}));
+  std::map<std::pair<int32_t, int32_t>, int> layers_by_place;
+  for (int layer = 0; layer < 62; ++layer) {
+    const auto [group, index] = memory.layer_places[layer];
+    EXPECT_EQ(memory.group_windows.at(group), spec.layers[layer].window);
+    EXPECT_LT(index, memory.layers_per_group);
+    EXPECT_TRUE(layers_by_place.try_emplace({group, index}, layer).second);
+  }
+  // Each sliding group needs 17 of its 128 pages, and leaves the rest to the full one.
+  EXPECT_EQ(memory.limits.max_context, (128 + 5 * 111) * 64);
+  EXPECT_EQ(memory.layout().pages_needed(memory.limits.max_context), memory.num_pages);
+}
+
+TEST_F(MemoryPlanning, WindowFreesTheContextFromTheCacheIfItFitsThere) {
+  limit_attention(spec, 128);
+  options.kv_tokens = 192;
+  EXPECT_EQ(plan().limits.max_context, 131072);
+  options.kv_tokens = 128;
+  EXPECT_EQ(plan().limits.max_context, 128);
+}
+
+TEST_F(MemoryPlanning, DraftModelAndAdaptersComeOutOfTheBudget) {
+  gpu.free_bytes = 20 * gibibyte;
+  const ModelSpec draft = read_model_spec(TinyModel({.max_context = 4096, .num_layers = 16}).folder());
+  options.draft = &draft;
+  options.adapter_bytes = gibibyte;
+  const MemoryPlan memory = plan();
+  EXPECT_EQ(memory.draft->kv_tokens(), memory.kv_tokens());
+  EXPECT_EQ(memory.draft->kv_bytes, memory.kv_bytes / 4);
+  EXPECT_LE(memory.total_bytes(), memory.budget_bytes);
+  EXPECT_NEAR(memory.kv_bytes, 17 * gibibyte * 4 / 5, gibibyte / 8);
+}
+
 // A scheduler and a runner on a fake GPU, or on the same device posing as a CPU.
 struct Rig {
   explicit Rig(bool is_gpu, const TinyConfig& config = {}) : spec(read_model_spec(TinyModel(config).folder())) {
     device.is_gpu = is_gpu;
-    memory = plan_memory(spec, device, {.max_batch = 12, .max_step_tokens = 600, .page_size = 16, .kv_tokens = 2048});
+    memory = plan_memory(
+        spec, device,
+        {.max_batch = 12, .max_step_tokens = 600, .page_size = 16, .kv_tokens = 2048, .max_speculative_tokens = 12});
     weights = random_weights(spec, device, memory.dtype);
     runner.emplace(device, spec, weights, memory);
-    scheduler.emplace(SchedulerOptions{memory.limits, memory.page_size, memory.num_pages});
+    scheduler.emplace(SchedulerOptions{memory.limits, memory.layout(), memory.num_pages});
   }
 
   std::vector<float> step() {
@@ -175,21 +218,25 @@ TEST(Runner, PlainStepEnqueuesNothingForEditsOrScores) {
 }
 
 TEST(Runner, EditsBeyondOneUploadAllArrive) {
-  Rig rig(true, {.vocab_size = 30000});
-  rig.scheduler->add(1, TinyModel::prompt(3, 1), {});
-  const StepPlan& plan = rig.scheduler->plan();
-  Rig plain(true, {.vocab_size = 30000});
-  plain.scheduler->add(1, TinyModel::prompt(3, 1), {});
-  std::vector<float> expected = plain.step();
-
-  LogitEdits edits{.masked_rows = {0}, .masks = std::vector<uint32_t>(ceil_div(30000, 32), ~1u)};
-  for (int32_t id = 0; id < 30000; ++id) {
-    edits.deltas.push_back({.token = id, .amount = static_cast<float>(id)});
-    expected[id] = id % 32 == 0 ? banned_logit : expected[id] + static_cast<float>(id);
+  constexpr int32_t vocab_size = 30000;
+  Rig rig(true, {.vocab_size = vocab_size});
+  Rig plain(true, {.vocab_size = vocab_size});
+  RowEdits edits;
+  for (int32_t row = 0; row < 4; ++row) {
+    for (Rig* each : {&rig, &plain}) each->scheduler->add(row, TinyModel::prompt(3, row), {});
+    edits.rows.push_back({.row = row, .first_word = 2 * vocab_size * row, .num_biases = vocab_size});
+    for (int32_t id = 0; id < vocab_size; ++id) {
+      edits.words.insert(edits.words.end(), {id, std::bit_cast<int32_t>(static_cast<float>(row * vocab_size + id))});
+    }
   }
-  ASSERT_GT(std::ssize(edits.deltas), max_deltas_at_once(rig.memory.limits));
+  std::vector<float> expected = plain.step();
+  for (size_t i = 0; i < expected.size(); ++i) expected[i] += static_cast<float>(i);
+
+  const StepPlan& plan = rig.scheduler->plan();
   rig.runner->launch_forward(plan);
+  const int64_t num_uploads = rig.device.num_uploads;
   rig.runner->launch_sampling(plan, edits);
+  EXPECT_GT(rig.device.num_uploads - num_uploads, 1);
   EXPECT_TRUE(rig.runner->read_logits() == expected);
   EXPECT_EQ(rig.device.allocated_bytes, rig.memory.total_bytes());
 }
@@ -202,7 +249,7 @@ TEST(Runner, ScoresAreTheLogSoftmaxOfTheLogitsBeforeEachToken) {
   rig.scheduler->add(2, tokens, {.sampling = {.temperature = 1}, .num_top = 0, .num_prompt_top = 0});
   rig.runner->launch(rig.scheduler->plan());
   const SequenceEvent event = rig.scheduler->commit(rig.runner->wait()).at(1);
-  std::vector<TokenScores> scores = *event.prompt_scores;
+  std::vector<TokenScores> scores = event.prompt->scores;
   scores.push_back(event.scores.value());
   tokens.push_back(event.token);
   ASSERT_EQ(scores.size(), 30);
@@ -231,6 +278,17 @@ TEST(Runner, ForkReadsItsCopiedPageInEveryLayer) {
   ASSERT_EQ(both.size(), 2 * expected.size());
   EXPECT_TRUE(std::equal(expected.begin(), expected.end(), both.begin()));
   EXPECT_TRUE(std::equal(expected.rbegin(), expected.rend(), both.rbegin()));
+}
+
+TEST(Runner, StepsThatCheckDraftsReplayAGraph) {
+  Rig rig(true);
+  rig.scheduler->add(1, TinyModel::prompt(30, 1), {});
+  rig.step();
+  for (const int32_t count : {4, 4, 1}) {
+    rig.scheduler->propose(1, TinyModel::prompt(count, 2));
+    EXPECT_EQ(rig.step().size(), (count + 1) * TinyModel::vocab_size);
+  }
+  EXPECT_EQ(rig.device.num_replays, 2);
 }
 
 TEST(Runner, FourOutstandingStepsKeepTheirOwnInputsAndResults) {

@@ -26,8 +26,8 @@ Tokens alone(Tokens history, int32_t count, const SampleRow& sampling = {}) {
 }
 
 SchedulerOptions pages_of_four(int32_t num_pages = 16, int32_t max_tokens = 32, int32_t max_slices = 4) {
-  return {.limits = {.max_tokens = max_tokens, .max_slices = max_slices, .max_context = 24},
-          .page_size = 4,
+  return {.limits = {.max_tokens = max_tokens, .max_slices = max_slices, .max_context = 24, .max_samples = 8},
+          .layout = {.page_size = 4},
           .num_pages = num_pages};
 }
 
@@ -161,7 +161,7 @@ TEST(Scheduler, ForkSharesFullPagesAndCopiesThePartFilledOne) {
   EXPECT_EQ(rig.scheduler.num_used_pages(), 3);
   const StepPlan plan = rig.launch();
   EXPECT_EQ(plan.tokens.size(), 2);
-  ASSERT_FALSE(plan.copies.empty());
+  EXPECT_EQ(plan.copies.size(), 1);
   EXPECT_EQ(plan.pages[1], plan.pages[4]);
   EXPECT_NE(plan.pages[2], plan.pages[5]);
   rig.drain();
@@ -169,6 +169,81 @@ TEST(Scheduler, ForkSharesFullPagesAndCopiesThePartFilledOne) {
   history.push_back(rig.output[1].front());
   EXPECT_EQ(rig.output[1], alone(counting(10), 4));
   EXPECT_EQ(rig.output[2], alone(history, 3, {.choice = 1}));
+}
+
+TEST(Scheduler, DraftsAreCheckedInOneStepAndNothingFollowsAStopToken) {
+  const Tokens answer = alone(counting(5), 4);
+  Rig rig;
+  rig.scheduler.add(1, counting(5), {.max_tokens = 4, .stop_tokens = {answer[1]}});
+  rig.scheduler.propose(1, answer);
+  EXPECT_EQ(rig.launch().samples.size(), 4) << "the last draft could only be followed by a fifth token";
+  EXPECT_TRUE(rig.launch().empty());
+  rig.retire();
+  EXPECT_EQ(rig.output[1], (Tokens{answer[0], answer[1]}));
+  EXPECT_EQ(rig.last[1].finish, FinishReason::stop);
+  EXPECT_EQ(rig.scheduler.counters().num_generated_tokens, 2);
+}
+
+TEST(Scheduler, BeamsCopyAPageOnlyForAParentsSecondAndLaterChildren) {
+  Rig rig;
+  rig.scheduler.add(1, counting(5), {.num_candidates = 8, .num_beams = 4});
+  const auto num_copies_after = [&](int32_t num_beams, const Tokens& parents) {
+    rig.retire();
+    std::vector<Continuation> next;
+    for (const int32_t parent : parents) next.push_back({parent, static_cast<int32_t>(next.size())});
+    rig.scheduler.branch(1, num_beams, next);
+    const StepPlan plan = rig.launch();
+    EXPECT_EQ(plan.tokens, counting(4));
+    return plan.copies.size();
+  };
+  rig.launch();
+  EXPECT_EQ(num_copies_after(1, {0, 0, 0, 0}), 3);
+  EXPECT_EQ(num_copies_after(4, {3, 1, 0, 2}), 0);
+  EXPECT_EQ(num_copies_after(4, {2, 2, 0, 1}), 1);
+  EXPECT_EQ(num_copies_after(4, {1, 1, 1, 1}), 0) << "their pages are full";
+  EXPECT_EQ(rig.scheduler.num_used_pages(), 2 + 4);
+}
+
+TEST(Scheduler, SearchWaitsUntilThereAreRowsForAllItsBeams) {
+  Rig rig;
+  for (const SequenceId id : {10, 20}) rig.scheduler.add(id, counting(2), {.num_candidates = 6, .num_beams = 3});
+  EXPECT_EQ(rig.launch().slices.size(), 1);
+}
+
+TEST(Scheduler, WindowKeepsMemoryFlatPastTheSizeOfTheCache) {
+  SchedulerOptions options = pages_of_four(3);
+  options.limits.max_context = 500;
+  options.layout.windows = {8};
+  Rig rig(options);
+  rig.scheduler.add(1, Tokens(100, 7), {.max_tokens = 300});
+  rig.drain();
+  EXPECT_EQ(rig.output[1], alone(Tokens(100, 7), 300));
+  EXPECT_EQ(rig.scheduler.counters().num_computed_tokens, 399);
+}
+
+TEST(Scheduler, SequenceThatOutgrowsTheShortContextIsComputedAgainOnce) {
+  SchedulerOptions options = pages_of_four();
+  options.short_context = 10;
+  Rig rig(options);
+  rig.scheduler.add(1, counting(9), {.max_tokens = 5});
+  rig.drain();
+  Tokens history = counting(9);
+  for (const int32_t token : rig.output[1]) {
+    EXPECT_EQ(token, FakeRunner::next_token(history, {}, {.long_context = history.size() > 10 ? 1 : 0}));
+    history.push_back(token);
+  }
+  EXPECT_EQ(rig.scheduler.counters().num_computed_tokens, 10 + 13);
+}
+
+TEST(PrefixCache, HitNeedsOnlyTheWindowOfASlidingGroup) {
+  SchedulerOptions options = pages_of_four(12, 4);
+  options.layout.windows = {0, 4};
+  Rig rig(options);
+  EXPECT_EQ(rig.cached_tokens_of(counting(17)), 0);
+  EXPECT_EQ(rig.cached_tokens_of(counting(20)), 16);
+  EXPECT_EQ(rig.cached_tokens_of(counting(10)), 0)
+      << "the sliding group freed these pages before they were vouched for";
+  EXPECT_EQ(rig.cached_tokens_of(counting(10)), 8);
 }
 
 TEST(PrefixCache, WhollyCachedPromptStillComputesItsLastToken) {

@@ -1,0 +1,48 @@
+// A request that has been checked and taken apart, on its way to the step thread.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/engine.h"
+#include "engine/logit_editor.h"
+#include "schedule/sequence.h"
+
+namespace tessera {
+
+// A request's choices, or else its beams, are the sequences from sequence_of(request, 0) on.
+inline SequenceId sequence_of(RequestId request, int32_t index) { return request * max_choices + index; }
+inline RequestId request_of(SequenceId id) { return id / max_choices; }
+inline int32_t index_of(SequenceId id) { return static_cast<int32_t>(id % max_choices); }
+static_assert(max_beam_width <= max_choices);
+
+// The caller's drafts.
+struct Guess {
+  std::vector<int32_t> tokens;
+  std::vector<float> logits;
+  std::optional<float> threshold;
+};
+
+// Where a request's events go, and what they carry.
+struct Reporting {
+  std::shared_ptr<EventQueue> events;
+  int32_t num_prepended = 0;  // virtual tokens, which the caller never sees
+  bool prompt_scores = false;
+  bool context_logits = false;
+  bool generation_logits = false;
+};
+
+struct Arrival {
+  RequestId id = 0;
+  std::vector<int32_t> prompt;
+  SequenceOptions options;
+  int32_t num_choices = 1;
+  Reporting reporting;
+  std::optional<LogitEditor> editor;
+  std::vector<std::unique_ptr<TokenConstraint>> constraints;  // one for each choice, or none
+  std::optional<BeamOptions> beams;
+  std::shared_ptr<const Guess> guess;
+};
+
+}  // namespace tessera
