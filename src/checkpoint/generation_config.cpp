@@ -59,7 +59,7 @@ std::vector<std::vector<int32_t>> read_bad_words(const Settings& settings, const
 
 void read_beams(const Settings& settings, GenerationConfig& config) {
   config.num_beams = settings.integer("num_beams", 1, most).value_or(1);
-  config.length_penalty = settings.number("length_penalty", -1e6, 1e6).value_or(1);
+  config.length_penalty = settings.number("length_penalty", -10, 10).value_or(1);
   config.never_stops_early = settings.equals("early_stopping", R"("never")");
   config.stops_early = !config.never_stops_early && settings.flag("early_stopping").value_or(false);
   // transformers would draw each beam's tokens, which is not a search.

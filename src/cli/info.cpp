@@ -36,6 +36,8 @@ Json describe(const ModelSpec& spec, const MemoryPlan& plan, const EngineOptions
       {"weight_bytes", plan.weight_bytes},
       {"workspace_bytes", plan.workspace_bytes},
       {"kv_bytes", plan.kv_bytes},
+      {"adapter_bytes", plan.adapter_bytes},
+      {"draft_bytes", plan.draft_bytes()},
       {"total_bytes", plan.total_bytes()},
       {"budget_bytes", plan.budget_bytes},
       {"fits", plan.fits()},

@@ -2,6 +2,7 @@
 
 #include "base/format.h"
 #include "cli/console.h"
+#include "engine/setup.h"
 #include "model/spec.h"
 #include "text/chat_template.h"
 
@@ -9,7 +10,7 @@ namespace tessera::cli {
 namespace {
 
 void fetch_draft(EngineOptions& options, bool with_weights) {
-  if (options.draft.empty() || options.draft == "ngram") return;
+  if (options.draft.empty() || options.draft == ngram_drafts) return;
   options.draft = fetch_model(options.draft, {.tokenizer = false, .weights = with_weights});
 }
 
@@ -56,6 +57,9 @@ std::unique_ptr<Engine> load_engine(const std::filesystem::path& folder, EngineO
                          options.random_weights ? " with random weights" : "", plan.limits.max_context,
                          plan.limits.max_context < longest ? format_text(" (the model allows {})", longest) : ""));
   if (const std::string how = engine->spec().quantization.describe(); how != "none") print_note("Quantized: " + how);
+  if (options.kv_dtype == "fp8" && !engine->has_kv_scales()) {
+    print_note("note: the checkpoint has no scales for an fp8 KV cache, so they are 1");
+  }
   if (!engine->spec().notice.empty()) print_note("note: " + engine->spec().notice);
   return engine;
 }

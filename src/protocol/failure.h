@@ -65,17 +65,4 @@ auto blaming(std::string_view param, Work&& work) {
   }
 }
 
-// The same for checks of several fields, whose messages open with the name of the one at fault.
-template <class Work>
-void blaming_named_field(Work&& work) {
-  try {
-    std::forward<Work>(work)();
-  } catch (const RequestError&) {
-    throw;
-  } catch (const Error& error) {
-    const std::string_view message = error.what();
-    refuse(message.substr(0, message.find_first_of(" [")), "{}", message);
-  }
-}
-
 }  // namespace tessera::protocol

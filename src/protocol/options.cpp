@@ -100,6 +100,13 @@ void check_each(const Options& options) {
   }
 }
 
+// A range check names its field first: "n is 0, but", or "a value of logit_bias is 101, but".
+std::string_view field_named_in(std::string_view message) {
+  const size_t underscore = message.substr(0, message.find(',')).find('_');
+  if (underscore != message.npos) message.remove_prefix(message.rfind(' ', underscore) + 1);
+  return message.substr(0, message.find_first_of(" ["));
+}
+
 // These return whether the field is one of their own.
 
 bool read_common_option(std::string_view name, const Json& value, Options& options) {
@@ -212,7 +219,13 @@ void check_options(const Options& options) {
   if (const int32_t least = scores_prompt ? 0 : 1; options.max_tokens.value_or(least) < least) {
     refuse("max_tokens", "max_tokens is {}, but must be at least {}.", *options.max_tokens, least);
   }
-  blaming_named_field([&] { check_each(options); });
+  try {
+    check_each(options);
+  } catch (const RequestError&) {
+    throw;
+  } catch (const Error& error) {
+    refuse(field_named_in(error.what()), "{}", error.what());
+  }
 }
 
 }  // namespace tessera::protocol

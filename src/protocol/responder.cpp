@@ -232,9 +232,8 @@ void Responder::validate(const GenerationRequest& generation, bool is_chat) cons
   try {
     engine_.validate(generation);
   } catch (const Error& error) {
-    const int32_t context = engine_.memory_plan().limits.max_context;
-    if (std::ssize(generation.prompt) < context) throw;
-    throw RequestError(overflow_failure(context, error.what(), is_chat));
+    if (engine_.max_new_tokens({.prompt = generation.prompt, .adapter = generation.adapter}) > 0) throw;
+    throw RequestError(overflow_failure(engine_.memory_plan().limits.max_context, error.what(), is_chat));
   }
 }
 
@@ -261,8 +260,7 @@ PreparedRequest Responder::prepare(Request request) const {
     if (!compiler_) refuse(field, "{} needs a tokenizer, and the model has no tokenizer.json.", field);
     const auto constraint = blaming(field, [&] { return compiler_->compile(*rules); });
     for (GenerationRequest& generation : prepared.generations_) {
-      const auto room = static_cast<int32_t>(context - std::ssize(generation.prompt));
-      generation.constraint = constraint->within(std::min(generation.max_tokens.value_or(room), room));
+      generation.constraint = constraint->within(engine_.max_new_tokens(generation));
     }
   }
   Transcript transcript(request, std::move(prompts), prompter_.tokenizer(), std::move(syntax),

@@ -150,6 +150,11 @@ def test_a_bad_control_is_refused_by_name_and_harms_no_other(ask, texts):
     assert [last["choices"][0]["text"]] == texts({})
 
 
+def test_a_range_error_blames_its_own_field(ask):
+    cases = [{"n": 0}, {"logit_bias": {"1": 101}}, {"stop": ""}, {"bad_words": [""]}, {"n": 3, "beam_width": 2}]
+    assert [response["error"]["param"] for response in ask(*cases, status=3)] == [next(iter(case)) for case in cases]
+
+
 def acceptance(result):
     return tuple(map(int, re.search(r"Accepted (\d+) of (\d+) draft tokens", result.stderr).groups()))
 
@@ -211,3 +216,23 @@ def test_bench_times_penalties_beams_and_drafts(cli, tiny):
 def test_info_and_bench_take_a_chat_template_and_check_it(cli, tiny, command):
     assert cli(command, tiny, "--chat-template", tiny / "chat_template.jinja").stdout
     assert "missing.jinja" in cli.error(command, tiny, "--chat-template=missing.jinja")
+
+
+def test_info_reports_what_the_flags_add(cli, tiny, tmp_path):
+    adapter = write_adapter(tmp_path / "poet")
+    flags = [
+        "--quantize=w8a16",
+        "--kv-dtype=int8",
+        "--attention-window=64",
+        f"--draft={tiny}",
+        f"--adapter=a={adapter}",
+    ]
+    [plain], [facts] = cli.json("info", tiny, "--json"), cli.json("info", tiny, "--json", *flags)
+    assert (plain["quantization"], plain["draft_bytes"], plain["adapter_bytes"]) == ("none", 0, 0)
+    assert (facts["quantization"][:5], facts["kv_dtype"], facts["attention_window"]) == ("w8a16", "int8", 64)
+    assert (facts["draft"], facts["adapters"]) == (str(tiny), ["a"])
+    assert min(facts["draft_bytes"], facts["adapter_bytes"], plain["weight_bytes"] - facts["weight_bytes"]) > 0
+
+
+def test_an_fp8_cache_without_scales_is_announced(cli, tiny):
+    assert "no scales" in cli("run", tiny, PROMPT, "--max-tokens=1", "--kv-dtype=fp8").stderr
