@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <map>
+#include <optional>
 #include <tuple>
 #include <vector>
 
@@ -16,8 +17,7 @@
 namespace tessera {
 namespace {
 
-// No size fills its last vector or panel, and the inner width spans two blocks of depth.
-constexpr Heads heads{6, 2, 20};
+// The widths fill no last panel, and the inner one spans two blocks of depth.
 constexpr int width = 72;
 constexpr int inner_width = 792;
 constexpr int vocabulary = 101;
@@ -27,6 +27,37 @@ constexpr int lengths[num_sequences] = {150, 140, 1, 77};
 constexpr int max_length = 150;
 constexpr int max_tokens = num_sequences * max_length;
 constexpr int shared_prefix = 100;  // of the first two sequences
+
+constexpr int num_experts = 3;
+constexpr int num_chosen = 2;
+constexpr int rank = 8;
+
+struct Recipe {
+  const char* name = nullptr;
+  DType dtype = DType::bf16;
+  int head_size = 20;  // 32 fills panels, so that few queries read some sizes of page in place
+  Quantization quantization;
+  std::optional<DType> kv_dtype;
+  int window = 0;  // of the first layer, which then has a soft cap, slopes and an input order too
+  bool experts = false;
+  bool adapters = false;
+
+  friend std::ostream& operator<<(std::ostream& stream, const Recipe& recipe) { return stream << recipe.name; }
+};
+
+constexpr Recipe recipes[] = {
+    {.name = "fp32", .dtype = DType::fp32, .window = 70, .adapters = true},
+    {.name = "bf16", .head_size = 32},
+    {.name = "fp16", .dtype = DType::fp16, .head_size = 32, .window = 9, .experts = true},
+    {.name = "fp8", .head_size = 32, .quantization = {Codes::fp8, InputCodes::fp8, false, 128}, .kv_dtype = DType::fp8},
+    {.name = "int8", .quantization = {Codes::int8, InputCodes::int8}, .kv_dtype = DType::int8, .experts = true},
+    {.name = "w8a16", .quantization = {Codes::int8}, .adapters = true},
+    {.name = "w4a16",
+     .head_size = 32,
+     .quantization = {Codes::int4, InputCodes::none, true, 64},
+     .kv_dtype = DType::int8,
+     .window = 45},
+};
 
 int32_t token_at(int sequence, int position) {
   return random_bits(7, sequence == 1 && position < shared_prefix ? 0 : sequence, position) % vocabulary;
@@ -44,14 +75,18 @@ constexpr int32_t not_sampled = -9;
 
 class Model {
  public:
-  Model(CpuPath path, DType dtype, int num_threads, int page_size)
-      : backend_(make_cpu_backend(num_threads, path)), dtype_(dtype), page_size_(page_size) {
-    const Workload workload{dtype, heads, width, page_size, {max_tokens, num_sequences, max_length}};
+  Model(CpuPath path, const Recipe& recipe, int num_threads, int page_size)
+      : backend_(make_cpu_backend(num_threads, path)), recipe_(recipe), page_size_(page_size) {
+    const Workload workload{recipe.dtype, heads_, width, page_size, {max_tokens, num_sequences, max_length}};
     backend_->configure(workload, allocate(backend_->scratch_bytes(workload)));
     for (int i = 0; i < num_pages_; ++i) pages_.push_back(num_pages_ - 1 - i);
-    for (KvLayer& layer : cache_)
-      layer = {allocate(num_pages_ * kv_page_bytes(heads, page_size, dtype)), dtype, num_pages_};
+    const DType kv_dtype = recipe.kv_dtype.value_or(recipe.dtype);
+    for (KvLayer& layer : cache_) {
+      layer = {allocate(num_pages_ * kv_page_bytes(heads_, page_size, kv_dtype)), kv_dtype, num_pages_, 0, 0.3f, 0.7f};
+    }
     for (int i = 0; i < inner_width; ++i) numbers_.push_back(0.5f + random_unit(1, 0, i));
+    for (int i = 0; i < width; ++i) order_.push_back(i * 5 % width);
+    for (int i = 0; i < 2 * qkv_width_ * rank; ++i) low_rank_.push_back(random_weight(3, 0, i, 0.1f));
   }
 
   // Gives the second sequence the first one's whole pages of their common prefix, and returns how many tokens they
@@ -68,12 +103,13 @@ class Model {
     std::vector<int32_t> tokens;
     for (const auto [sequence, position, count] : chunks) {
       samples.push_back({static_cast<int32_t>(slices.size()), 0.9f, 50, 0.9f, static_cast<uint64_t>(sequence)});
-      slices.push_back(
-          {sequence, static_cast<int32_t>(tokens.size()), count, position, sequence * num_pages_ / num_sequences});
+      slices.push_back({sequence, static_cast<int32_t>(tokens.size()), count, position,
+                        sequence * num_pages_ / num_sequences, sequence < 2 ? 1 : sequence - 3});
       for (int i = 0; i < count; ++i) tokens.push_back(token_at(sequence, position + i));
     }
     const auto num_slices = static_cast<int32_t>(slices.size());
-    int32_t positions[max_tokens], slots[max_tokens], sampled_from[num_sequences], sampled[num_sequences];
+    int32_t positions[max_tokens], slots[max_tokens], token_slices[max_tokens], sampled_from[num_sequences],
+        sampled[num_sequences];
     RowState rows[num_sequences];
     const Batch batch{static_cast<int32_t>(tokens.size()),
                       num_slices,
@@ -87,7 +123,9 @@ class Model {
                       positions,
                       slots,
                       sampled_from,
-                      rows};
+                      rows,
+                      1,
+                      token_slices};
     forward(batch);
     for (const Slice& slice : slices) {
       for (int i = 0; i < slice.num_tokens; ++i) {
@@ -109,64 +147,136 @@ class Model {
     backend_->prepare(batch);
     backend_->embed({.table = table_, .batch = batch, .residual = rows(residual_)});
     backend_->rope_angles({numbers_.data(), batch, rows(angles_)});
-    backend_->add_norm({.residual = rows(residual_), .norm = rms, .out = rows(normed_)});
+    backend_->add_norm({.residual = rows(residual_), .norm = rms, .out = rows(normed_), .quantized = normed_codes_});
     for (const KvLayer& layer : cache_) {
-      backend_->linear({.in = rows(normed_), .weight = to_qkv_, .bias = numbers_.data(), .out = rows(qkv_)});
-      backend_->rope_store({rows(qkv_), heads, rows(angles_), rms, rms, layer, batch});
-      backend_->attention({rows(qkv_), heads, 0.3f, layer, batch, rows(mixed_)});
-      backend_->linear({.in = rows(mixed_), .weight = from_heads_, .out = rows(delta_)});
-      backend_->add_norm(
-          {.residual = rows(residual_), .delta = rows(delta_), .norm = layer_norm, .out = rows(normed_)});
-      backend_->linear({.in = rows(normed_), .weight = up_, .activation = Activation::silu, .out = rows(inner_)});
-      backend_->linear({.in = rows(inner_), .weight = down_, .out = rows(delta_)});
-      backend_->add_norm({.residual = rows(residual_), .delta = rows(delta_), .norm = rms, .out = rows(normed_)});
+      attend(batch, layer, rms);
+      backend_->add_norm({.residual = rows(residual_),
+                          .delta = rows(delta_),
+                          .norm = layer_norm,
+                          .out = rows(normed_),
+                          .quantized = normed_codes_});
+      feed_forward(batch);
+      backend_->add_norm({.residual = rows(residual_),
+                          .delta = rows(delta_),
+                          .norm = rms,
+                          .out = rows(normed_),
+                          .quantized = normed_codes_});
     }
     backend_->linear({.in = rows(normed_), .weight = table_, .out = rows(logits_)});
+  }
+
+  void attend(const Batch& batch, const KvLayer& layer, const Norm& norm) {
+    const auto rows = [&](const Matrix& matrix) { return matrix.first_rows(batch.num_tokens); };
+    Linear project{.in = rows(normed_),
+                   .weight = to_qkv_,
+                   .bias = numbers_.data(),
+                   .out = rows(qkv_),
+                   .quantized_in = normed_codes_};
+    Attention attention{rows(qkv_), heads_, 0.3f, layer, batch, rows(mixed_), mixed_codes_};
+    if (recipe_.adapters) {
+      const AdapterWeights weights{low_rank_.data(), low_rank_.data(), DType::fp32, rank, 2, {50, qkv_width_}};
+      backend_->adapt({rows(normed_), weights, batch, rows(low_), rows(addend_)});
+      project.addend = rows(addend_);
+    }
+    if (recipe_.window != 0 && &layer == cache_) {
+      project.input_order = order_.data();
+      attention.window = recipe_.window;
+      attention.soft_cap = 5;
+      attention.slopes = numbers_.data();
+    }
+    backend_->linear(project);
+    backend_->rope_store({rows(qkv_), heads_, rows(angles_), norm, norm, layer, batch});
+    backend_->attention(attention);
+    backend_->linear({.in = rows(mixed_), .weight = from_heads_, .out = rows(delta_), .quantized_in = mixed_codes_});
+  }
+
+  void feed_forward(const Batch& batch) {
+    const auto rows = [&](const Matrix& matrix) {
+      return matrix.first_rows(batch.num_tokens * (recipe_.experts ? num_chosen : 1));
+    };
+    Linear up{.in = rows(normed_),
+              .weight = up_,
+              .activation = Activation::silu,
+              .out = rows(inner_),
+              .quantized_in = normed_codes_,
+              .quantized = inner_codes_};
+    Linear down{.in = rows(inner_), .weight = down_, .out = rows(delta_), .quantized_in = inner_codes_};
+    int32_t offsets[num_experts + 1], sorted_rows[max_rows];
+    float shares[max_rows];
+    const Routing routing{num_experts, num_chosen, offsets, sorted_rows, shares};
+    if (recipe_.experts) {
+      const Matrix in = normed_.first_rows(batch.num_tokens);  // its first columns serve as the router's logits
+      backend_->route({in, true, batch, routing, in, rows(sorted_), normed_codes_});
+      up.in = down.out = rows(sorted_);
+      up.expert_offsets = down.expert_offsets = offsets;
+    }
+    backend_->linear(up);
+    backend_->linear(down);
+    if (recipe_.experts) backend_->combine({rows(sorted_), routing, delta_.first_rows(batch.num_tokens)});
   }
 
   void* allocate(int64_t bytes) {
     return std::memset(buffers_.emplace_back(backend_->allocate(bytes)).get(), 0xff, bytes);
   }
 
-  Weight weight(int num_outputs, int num_inputs, bool gated = false) {
-    Weight result{nullptr, dtype_, num_outputs, num_inputs, gated};
+  Weight weight(int num_outputs, int num_inputs, Quantization how, bool gated = false, bool experts = false) {
+    Weight result{nullptr, recipe_.dtype, num_outputs, num_inputs, gated, how, experts ? num_experts : 1};
     result.data = allocate(backend_->weight_bytes(result));
     backend_->randomize(result, num_outputs + num_inputs, 1 / std::sqrt(num_inputs));
     return result;
   }
 
-  Matrix matrix(int num_columns) {
+  Matrix matrix(int num_columns, DType dtype = DType::fp32) {
     Workspace measured;
-    measured.take_matrix(DType::fp32, max_tokens, num_columns);
-    return Workspace(allocate(measured.used_bytes())).take_matrix(DType::fp32, max_tokens, num_columns);
+    measured.take_matrix(dtype, max_rows, num_columns);
+    return Workspace(allocate(measured.used_bytes())).take_matrix(dtype, max_rows, num_columns);
   }
 
-  static constexpr int qkv_width = (heads.num_query + 2 * heads.num_kv) * heads.size;
+  QuantizedRows codes(int num_columns) {
+    const InputCodes input = recipe_.quantization.input;
+    if (input == InputCodes::none) return {};
+    return {.codes = matrix(num_columns, input == InputCodes::fp8 ? DType::fp8 : DType::int8),
+            .scales = static_cast<float*>(allocate(max_rows * sizeof(float))),
+            .keep_plain = true};
+  }
+
+  static constexpr int max_rows = max_tokens * num_chosen;
 
   std::unique_ptr<Backend> backend_;
-  DType dtype_;
+  Recipe recipe_;
   int page_size_;
+  Heads heads_{6, 2, recipe_.head_size};
+  int qkv_width_ = (heads_.num_query + 2 * heads_.num_kv) * heads_.size;
+  int mixed_width_ = heads_.num_query * heads_.size;
   int num_pages_ = num_sequences * ceil_div(max_length, page_size_);
   std::vector<Buffer> buffers_;
   std::vector<int32_t> pages_;
-  std::vector<float> numbers_;  // serve as every gain, bias and frequency
+  std::vector<int32_t> order_;
+  std::vector<float> numbers_;   // serve as every gain, bias, slope and frequency
+  std::vector<float> low_rank_;  // both halves of two adapters
   KvLayer cache_[num_layers];
-  Weight table_ = weight(vocabulary, width);
-  Weight to_qkv_ = weight(qkv_width, width);
-  Weight from_heads_ = weight(width, heads.num_query* heads.size);
-  Weight up_ = weight(2 * inner_width, width, true);
-  Weight down_ = weight(width, inner_width);
+  Weight table_ = weight(vocabulary, width, {});
+  Weight to_qkv_ = weight(qkv_width_, width, recipe_.quantization);
+  Weight from_heads_ = weight(width, mixed_width_, recipe_.quantization);
+  Weight up_ = weight(2 * inner_width, width, recipe_.quantization, true, recipe_.experts);
+  Weight down_ = weight(width, inner_width, recipe_.quantization, false, recipe_.experts);
   Matrix residual_ = matrix(width);
   Matrix normed_ = matrix(width);
   Matrix delta_ = matrix(width);
-  Matrix angles_ = matrix(heads.size);
-  Matrix qkv_ = matrix(qkv_width);
-  Matrix mixed_ = matrix(heads.num_query * heads.size);
+  Matrix sorted_ = matrix(width);
+  Matrix angles_ = matrix(heads_.size);
+  Matrix low_ = matrix(2 * rank);
+  Matrix addend_ = matrix(qkv_width_);
+  Matrix qkv_ = matrix(qkv_width_);
+  Matrix mixed_ = matrix(mixed_width_);
   Matrix inner_ = matrix(inner_width);
   Matrix logits_ = matrix(vocabulary);
+  QuantizedRows normed_codes_ = codes(width);
+  QuantizedRows mixed_codes_ = codes(mixed_width_);
+  QuantizedRows inner_codes_ = codes(inner_width);
 };
 
-class CpuInvariance : public testing::TestWithParam<std::tuple<CpuPath, DType>> {
+class CpuInvariance : public testing::TestWithParam<std::tuple<CpuPath, Recipe>> {
  protected:
   // The baseline: one thread, one sequence, one token at a time.
   void SetUp() override {
@@ -178,7 +288,7 @@ class CpuInvariance : public testing::TestWithParam<std::tuple<CpuPath, DType>> 
   }
 
   static Model model(int num_threads, int page_size) {
-    return {std::get<CpuPath>(GetParam()), std::get<DType>(GetParam()), num_threads, page_size};
+    return {std::get<CpuPath>(GetParam()), std::get<Recipe>(GetParam()), num_threads, page_size};
   }
 
   void expect_baseline(const Results& results) const {
@@ -197,7 +307,7 @@ class CpuInvariance : public testing::TestWithParam<std::tuple<CpuPath, DType>> 
 TEST_P(CpuInvariance, BatchesChunksThreadsAndPagesChangeNothing) {
   uint32_t draw = 0;
   for (const auto& [num_threads, page_size, max_chunk] :
-       {std::tuple{2, 64, 1000}, {3, 16, 40}, {7, 1, 5}, {1, 100, 13}}) {
+       {std::tuple{2, 64, 1000}, {3, 32, 9}, {7, 1, 5}, {1, 100, 40}}) {
     SCOPED_TRACE(format_text("{} threads, pages of {}, chunks up to {}", num_threads, page_size, max_chunk));
     Model batched = model(num_threads, page_size);
     Results results;
@@ -229,10 +339,10 @@ TEST_P(CpuInvariance, ACacheHitChangesNothing) {
 
 INSTANTIATE_TEST_SUITE_P(, CpuInvariance,
                          testing::Combine(testing::Values(CpuPath::portable, CpuPath::avx2, CpuPath::avx512),
-                                          testing::Values(DType::fp32, DType::bf16, DType::fp16)),
+                                          testing::ValuesIn(recipes)),
                          [](const auto& test) {
                            return format_text("{}_{}", name_of(std::get<CpuPath>(test.param)),
-                                              name_of(std::get<DType>(test.param)));
+                                              std::get<Recipe>(test.param).name);
                          });
 
 // Vector kernels widen in their own ways. With one input of 1, `linear` shows each weight as they see it.
