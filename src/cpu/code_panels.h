@@ -33,6 +33,9 @@ class CodePanels {
     return block / blocks_per_group_ * (head_bytes_ + blocks_per_group_ * block_bytes_);
   }
 
+  int head_bytes() const { return head_bytes_; }
+  int blocks_per_group() const { return blocks_per_group_; }
+
   void pack_codes(ThreadPool& pool, int32_t first_row, const HostCodes& rows) const;
   void pack_rows(ThreadPool& pool, int32_t first_row, const HostRows& rows, RoundRow round_row) const;
   void randomize(ThreadPool& pool, uint64_t seed, float deviation, RoundRow round_row) const;

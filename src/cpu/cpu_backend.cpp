@@ -116,7 +116,7 @@ class CpuBackend final : public SamplingBackend {
       }
       for (int32_t position = slice.position; position < slice.position + slice.num_tokens; ++position, ++token) {
         batch.positions[token] = position;
-        if (batch.token_slices != nullptr) batch.token_slices[token] = index;
+        batch.token_slices[token] = index;
         for (int32_t group = 0; group < batch.num_page_groups; ++group) {
           const int32_t page = batch.pages[batch.page_index(slice.first_page, position / batch.page_size, group)];
           batch.slots[group * batch.num_tokens + token] = page * batch.page_size + position % batch.page_size;
@@ -126,7 +126,7 @@ class CpuBackend final : public SamplingBackend {
     for (; token < batch.num_tokens; ++token) {
       batch.tokens[token] = 0;
       batch.positions[token] = 0;
-      if (batch.token_slices != nullptr) batch.token_slices[token] = -1;
+      batch.token_slices[token] = -1;
     }
     for (int32_t i = 0; i < batch.num_samples; ++i) {
       const SampleRow& sample = batch.samples[i];
@@ -154,9 +154,8 @@ class CpuBackend final : public SamplingBackend {
 
   void rope_angles(const RopeAngles& op) override {
     const int half = op.out.num_columns / 2;
-    const bool needs_slice = op.long_frequencies != nullptr || op.two_positions;
     for_each_row(pool_, op.batch.num_tokens, 40 * half, [&](int64_t token) {
-      const int32_t index = needs_slice ? op.batch.token_slices[token] : -1;
+      const int32_t index = op.batch.token_slices[token];
       const Slice slice = index < 0 ? Slice{} : op.batch.slices[index];
       const bool is_long = slice.long_context != 0 && op.long_frequencies != nullptr;
       const float* frequencies = is_long ? op.long_frequencies : op.frequencies;

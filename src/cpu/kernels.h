@@ -54,15 +54,16 @@ struct Fp16 {
 inline constexpr int block_rows = 72;
 inline constexpr int block_depth = 768;
 inline constexpr int block_columns = 512;
-// A constant, so that one register addresses every row; an odd number of cache lines, so that rows share no cache set.
+// Constants, so that one register addresses every row; odd numbers of cache lines, so that rows share no cache set.
 inline constexpr int left_stride = block_depth + 16;
+inline constexpr int sums_stride = block_columns + 16;
 
 inline constexpr int max_head_size = block_columns;
 inline constexpr int block_keys = 64;
 
 struct alignas(128) ThreadScratch {
   float left[block_rows * left_stride];
-  float sums[block_rows * (block_columns + 16)];
+  float sums[block_rows * sums_stride];
   float right[max_head_size * block_keys];  // widened keys or values, or a dequantized panel
 };
 

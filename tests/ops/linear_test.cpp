@@ -1,5 +1,6 @@
 // `linear`, and the ways in which a weight gets its values.
 #include <algorithm>
+#include <limits>
 
 #include "base/format.h"
 #include "ops/linear_check.h"
@@ -214,6 +215,49 @@ TEST_P(CpuOps, QuantizedLinearRefusesWhatNoModeDescribes) {
                                   {Codes::int8, InputCodes::int8, true},
                                   {Codes::fp8, InputCodes::fp8, true}}) {
     EXPECT_THROW(weight_for(device(), {.num_outputs = 8, .num_inputs = 256, .quantization = how}), Error);
+  }
+}
+
+// No integer code stands for these, so they could vanish on the way to the logits, where they are reported.
+TEST_P(CpuOps, RoundedInputsKeepANanOrAnInfinity) {
+  HostMatrix in{3, 72};
+  in[1][40] = std::numeric_limits<float>::quiet_NaN();
+  in[2][71] = -std::numeric_limits<float>::infinity();
+  const Linear first{.in = device().matrix(DType::fp32, in),
+                     .weight = weight_for(device(), {.num_outputs = 40, .num_inputs = 72, .quantization = w4a16}),
+                     .out = device().matrix(DType::fp32, 3, 40),
+                     .quantized = device().quantized({InputCodes::int8}, 3, 40)};
+  const Linear second{.weight = weight_for(device(), {.num_outputs = 1, .num_inputs = 40, .quantization = int8}),
+                      .out = device().matrix(DType::fp32, 3, 1),
+                      .quantized_in = first.quantized};
+  for (const Linear& op : {first, second}) {
+    device()->randomize(op.weight, 1, 1);
+    device()->linear(op);
+  }
+  const HostMatrix out = device().read(second.out);
+  EXPECT_EQ(out[0][0], 0);
+  EXPECT_FALSE(std::isfinite(out[1][0]));
+  EXPECT_FALSE(std::isfinite(out[2][0]));
+}
+
+// Random codes are seldom small enough to be subnormal.
+TEST_P(Ops, QuantizedLinearReadsEveryFp8Code) {
+  constexpr int count = 254;  // all but the NaNs
+  std::vector<uint8_t> codes(count * 8);
+  HostMatrix in{count, 8};
+  for (int i = 0; i < count; ++i) {
+    codes[i * 8 + 3] = i < 127 ? i : i + 1;
+    in[i][3] = decode_fp8(codes[i * 8 + 3]);
+  }
+  const Linear op{.in = device().matrix(device().activation_dtype(), count, 8),
+                  .weight = weight_for(device(), {.num_outputs = count, .num_inputs = 8, .quantization = fp8}),
+                  .out = device().matrix(DType::fp32, count, count),
+                  .quantized_in = {.codes = device().matrix(DType::fp8, in), .fixed_scale = 1}};
+  device()->pack_codes(op.weight, 0, {codes.data(), std::vector(count, 1.f).data(), nullptr, count});
+  device()->linear(op);
+  const HostMatrix out = device().read(op.out);
+  for (int row = 0; row < count; ++row) {
+    for (int i = 0; i < count; ++i) ASSERT_TRUE(matches(out[row][i], {double{in[row][3]} * in[i][3]}, row, i));
   }
 }
 

@@ -99,7 +99,11 @@ class AttentionTile {
   void read_scales(const Run& run) {
     for (int i = 0; i < run.count; ++i) {
       float pair[] = {op_.cache.key_scale, op_.cache.value_scale};
-      if (std::is_same_v<T, int8_t>) std::memcpy(pair, run.here.scales + i * sizeof pair, sizeof pair);
+      if constexpr (std::is_same_v<T, int8_t>) {
+        const T* stored = run.here.scales + i * sizeof pair;
+        __builtin_prefetch(stored + run.ahead);
+        std::memcpy(pair, stored, sizeof pair);
+      }
       key_scales_[run.first + i] = pair[0];
       value_scales_[run.first + i] = pair[1];
     }

@@ -47,15 +47,33 @@ struct CodeProduct {
   int num_rows = 0;
   int first_block = 0;  // in the panel
   int num_blocks = 0;
-  int span = 1;  // blocks that are summed as integers: the first has the scale and the sum of all. 1 in int4
+  int span = 1;  // 1, or in int8 all: blocks summed as integers, of which the first has the scale and the whole sum
   const CodePanels& panels;
   const Quantization& how;
   const std::byte* panel = nullptr;
-  float* sums = nullptr;
-  int sums_stride = 0;
+  float* sums = nullptr;  // rows are sums_stride apart
 };
 
 constexpr int code_tile_rows = tile_rows * 2 / 3;
+
+// The tiles of a product take turns to bring what follows it into the second-level cache, so that memory is busy for
+// as long as the processor is. Each moves on by `step` bytes for every vector that it reads. So many instructions wait
+// on each load that even that cache is too far, so codes are fetched once more just before they are read.
+struct Prefetcher {
+  static constexpr int near_bytes = 768;
+  static constexpr int far_bytes = 2048;  // of a product with one tile
+
+  const std::byte* next = nullptr;
+  int64_t step = 0;
+
+  void pass_two_vectors(const std::byte* read) {
+    for (int i = 0; i < 2; i += 64 / vector_bytes) {
+      __builtin_prefetch(next + i * step, 0, 2);
+      __builtin_prefetch(read + near_bytes + i * vector_bytes, 0, 3);
+    }
+    next += 2 * step;
+  }
+};
 
 template <int Rows, int Bits>
 [[gnu::always_inline]] inline void add_step(Ints (&sums)[Rows][2], Ints first, Ints second, const uint8_t* inputs) {
@@ -68,65 +86,78 @@ template <int Rows, int Bits>
   }
 }
 
-// Prefetches `ahead_step` bytes from `ahead` on for each vector that it reads.
 template <int Rows, int Bits>
-void multiply_code_tile(const CodeProduct& product, int first_row, const std::byte* ahead, int ahead_step) {
-  for (int first = 0; first < product.num_blocks; first += product.span) {
-    const InputBlock* left = product.left + first_row * depth_blocks + first;
-    const std::byte* right = product.panel + product.panels.block_offset(product.first_block + first);
-    Ints sums[Rows][2] = {};
-    const InputBlock* end = left + (Bits == 4 ? 1 : std::min(product.span, product.num_blocks - first));
-    for (const InputBlock* block = left; block != end; ++block) {
-#pragma GCC unroll 2
-      for (int input = 0; input < block_inputs; input += 32 / Bits, right += 2 * vector_bytes) {
-        for (int i = 0; i < 2; i += 64 / vector_bytes) __builtin_prefetch(ahead + i * ahead_step, 0, 2);
-        ahead += 2 * ahead_step;
-        const Ints a = load_words(right);
-        const Ints b = load_words(right + vector_bytes);
-        if constexpr (Bits == 8) {
-          add_step<Rows, Bits>(sums, a, b, block->codes + input);
-        } else {
-          constexpr int32_t nibbles = 0x0f0f0f0f;
-          add_step<Rows, Bits>(sums, a & nibbles, b & nibbles, block->codes + input);
-          add_step<Rows, Bits>(sums, a >> 4 & nibbles, b >> 4 & nibbles, block->codes + input + 4);
-        }
-      }
-    }
-    const GroupHead head =
-        load_head(product.panel + product.panels.group_offset(product.first_block + first), product.how);
-    const int stride = product.sums_stride;
-    float* to = product.sums + first_row * stride;
+[[gnu::always_inline]] inline void add_block(Ints (&sums)[Rows][2], const InputBlock& left, const std::byte*& right,
+                                             Prefetcher& ahead) {
+  constexpr int32_t nibbles = 0x0f0f0f0f;
 #pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row, to += stride) {
-      const Floats negated_sum = splat(left[row * depth_blocks].negated_sum);
-      const Floats scale = splat(left[row * depth_blocks].scale);
+  for (int input = 0; input < block_inputs; input += 32 / Bits, right += 2 * vector_bytes) {
+    ahead.pass_two_vectors(right);
+    const Ints a = load_words(right);
+    const Ints b = load_words(right + vector_bytes);
+    if constexpr (Bits == 8) {
+      add_step<Rows, Bits>(sums, a, b, left.codes + input);
+    } else {
+      add_step<Rows, Bits>(sums, a & nibbles, b & nibbles, left.codes + input);
+      add_step<Rows, Bits>(sums, a >> 4 & nibbles, b >> 4 & nibbles, left.codes + input + 4);
+    }
+  }
+}
+
+template <int Rows, int Bits>
+[[gnu::always_inline]] inline void add_scaled(const Ints (&sums)[Rows][2], const InputBlock* left,
+                                              const GroupHead& head, float* to) {
+#pragma GCC unroll 8
+  for (int row = 0; row < Rows; ++row, left += depth_blocks, to += sums_stride) {
+    const Floats negated_sum = splat(left->negated_sum);
+    const Floats scale = splat(left->scale);
 #pragma GCC unroll 2
-      for (int i = 0; i < 2; ++i) {
-        const Floats centred = multiply_add(head.zero_points[i], negated_sum, to_floats(totals<Bits>(sums[row][i])));
-        store(to + i * lanes, multiply_add(centred, head.scales[i] * scale, load(to + i * lanes)));
-      }
+    for (int i = 0; i < 2; ++i) {
+      const Floats centred = multiply_add(head.zero_points[i], negated_sum, to_floats(totals<Bits>(sums[row][i])));
+      store(to + i * lanes, multiply_add(centred, head.scales[i] * scale, load(to + i * lanes)));
+    }
+  }
+}
+
+template <int Rows, int Bits>
+[[gnu::noinline]] void multiply_code_tile(const CodeProduct& product, int first_row, Prefetcher ahead) {
+  const CodePanels& panels = product.panels;
+  const int span = Bits == 4 ? 1 : product.span;
+  const InputBlock* left = product.left + first_row * depth_blocks;
+  const InputBlock* end = left + product.num_blocks;
+  const std::byte* right = product.panel + panels.block_offset(product.first_block);
+  const std::byte* group = product.panel + panels.group_offset(product.first_block);
+  float* to = product.sums + first_row * sums_stride;
+  int64_t in_group = panels.blocks_per_group() - product.first_block % panels.blocks_per_group();
+  for (; left != end; group = right, right += panels.head_bytes(), in_group = panels.blocks_per_group()) {
+    const GroupHead head = load_head(group, product.how);
+    for (const InputBlock* group_end = left + std::min(in_group, end - left); left != group_end; left += span) {
+      Ints sums[Rows][2] = {};
+      int block = 0;
+      do {
+        add_block<Rows, Bits>(sums, left[block], right, ahead);
+      } while (++block < span);
+      add_scaled<Rows, Bits>(sums, left, head, to);
     }
   }
 }
 
 template <int MaxRows, int Bits>
-inline void multiply_code_rows(const CodeProduct& product, int first_row, int num_rows, const std::byte* ahead,
-                               int ahead_step) {
-  if (num_rows == MaxRows) return multiply_code_tile<MaxRows, Bits>(product, first_row, ahead, ahead_step);
-  if constexpr (MaxRows > 1) multiply_code_rows<MaxRows - 1, Bits>(product, first_row, num_rows, ahead, ahead_step);
+inline void multiply_code_rows(const CodeProduct& product, int first_row, int num_rows, Prefetcher ahead) {
+  if (num_rows == MaxRows) return multiply_code_tile<MaxRows, Bits>(product, first_row, ahead);
+  if constexpr (MaxRows > 1) multiply_code_rows<MaxRows - 1, Bits>(product, first_row, num_rows, ahead);
 }
 
-// The tiles take turns to prefetch what follows, so that memory is busy for as long as the processor is.
 template <int Bits>
 void multiply_codes(const CodeProduct& product) {
   const Tiles tiles(product.num_rows, code_tile_rows);
   const int begin = product.panels.block_offset(product.first_block);
-  const int num_vectors = product.num_blocks * 2 * Bits;
   const int bytes = product.panels.block_offset(product.first_block + product.num_blocks) - begin;
-  const int ahead_step = ceil_div(bytes, tiles.count * num_vectors);
-  const std::byte* ahead = product.panel + begin + (tiles.count == 1 ? prefetch_bytes : bytes);
-  for (int tile = 0; tile < tiles.count; ++tile, ahead += num_vectors * ahead_step) {
-    multiply_code_rows<code_tile_rows, Bits>(product, tiles.first_row(tile), tiles.height(tile), ahead, ahead_step);
+  const int num_vectors = product.num_blocks * 2 * Bits;
+  Prefetcher ahead{product.panel + begin + (tiles.count == 1 ? Prefetcher::far_bytes : bytes),
+                   ceil_div(bytes, tiles.count * num_vectors)};
+  for (int tile = 0; tile < tiles.count; ++tile, ahead.next += num_vectors * ahead.step) {
+    multiply_code_rows<code_tile_rows, Bits>(product, tiles.first_row(tile), tiles.height(tile), ahead);
   }
 }
 

@@ -7,8 +7,6 @@
 namespace tessera::cpu {
 namespace {
 
-constexpr int linear_sums_stride = block_columns + 16;
-
 struct RowRange {
   int first = 0;
   int count = 0;
@@ -75,7 +73,7 @@ void multiply_plain(const Linear& op, const LinearTask& task, int input, int dep
                .num_panels = task.num_panels,
                .panel_stride = panel_elements,
                .sums = scratch.sums,
-               .sums_stride = linear_sums_stride,
+               .sums_stride = sums_stride,
                .earlier = input > 0 ? Earlier::added : Earlier::replaced});
 }
 
@@ -91,7 +89,7 @@ inline void multiply_dequantized(const Linear& op, const LinearTask& task, int i
                      .right = scratch.right,
                      .num_panels = 1,
                      .sums = scratch.sums + i * panel_width,
-                     .sums_stride = linear_sums_stride,
+                     .sums_stride = sums_stride,
                      .earlier = input > 0 ? Earlier::added : Earlier::replaced});
   }
 }
@@ -151,21 +149,21 @@ inline void sum_in_integers(const Linear& op, const LinearTask& task, const Inpu
   const CodePanels panels(op.weight, lanes);
   const int num_blocks = ceil_div(op.weight.num_inputs, block_inputs);
   for (int row = 0; row < task.rows.count; ++row) {
-    std::fill_n(sums + row * linear_sums_stride, task.num_panels * panel_width, 0.f);
+    std::fill_n(sums + row * sums_stride, task.num_panels * panel_width, 0.f);
   }
   for (int i = 0; i < task.num_panels; ++i) {
     for (int block = 0; block < num_blocks; block += depth_blocks) {
+      const int count = std::min(depth_blocks, num_blocks - block);
       const CodeProduct product{
           .left = inputs + block * rounded.count + (task.rows.first - rounded.first) * depth_blocks,
           .num_rows = task.rows.count,
           .first_block = block,
-          .num_blocks = std::min(depth_blocks, num_blocks - block),
-          .span = how.input == InputCodes::int8 ? depth_blocks : 1,
+          .num_blocks = count,
+          .span = how.input == InputCodes::int8 ? count : 1,
           .panels = panels,
           .how = how,
           .panel = panels.panel(task.expert_panel + task.first_panel + i),
-          .sums = sums + i * panel_width,
-          .sums_stride = linear_sums_stride};
+          .sums = sums + i * panel_width};
       how.codes == Codes::int4 ? multiply_codes<4>(product) : multiply_codes<8>(product);
     }
   }
@@ -210,7 +208,7 @@ inline void linear_rows(const Context& context, const Linear& op, RowRange rows)
     const int first = task.first_panel * panels.results_per_panel();
     const int end = std::min(first + task.num_panels * panels.results_per_panel(), panels.num_results());
     for (int row = 0; row < task.rows.count; ++row) {
-      finish_row(op, task.rows.first + row, scratch.sums + row * linear_sums_stride, first, end);
+      finish_row(op, task.rows.first + row, scratch.sums + row * sums_stride, first, end);
     }
   });
 }
