@@ -1,88 +1,43 @@
 """Every family's logits against transformers, on small seeded checkpoints that transformers writes.
 
-It needs only torch, transformers and the dump_logits program, and no network.
+It needs only this folder, torch, transformers and the dump_logits program, and no network.
 """
 
 import functools
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 
+import chatglm_oracle
 import pytest
 import torch
 import transformers
+from compare_layers import first_differing_layer
+from safetensors.torch import save_file
+from variants import DTYPES, VARIANTS, write_checkpoint
 
 # PyTorch's threads spin while they wait for each other, which takes minutes on a busy machine.
 torch.set_num_threads(1)
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-SIZES = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "max_position_embeddings": 512}
-# With so short an original context, the tokens below meet all three bands of frequencies.
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 50000.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 128,
-}
+TWO_POSITIONS = "chatglm-6b"
+NAMES = [*VARIANTS, TWO_POSITIONS]
 
-
-@dataclass
-class Variant:
-    model_type: str
-    settings: dict
-    stored: str = "bf16"
-    save_options: dict = field(default_factory=dict)
-    old_spelling: bool = False
-    claims_tied: bool = False  # config.json ties a head that the files hold apart
-    bare: bool = False  # saved without the head and the prefix, as the first GPT-2 was
-
-
-def llama_like(num_heads, num_kv_heads, head_size, **settings):
-    heads = {"num_attention_heads": num_heads, "num_key_value_heads": num_kv_heads, "head_dim": head_size}
-    return {"intermediate_size": 192, **heads, **settings}
-
-
-VARIANTS = {
-    "llama2": Variant("llama", llama_like(2, 2, 64, rms_norm_eps=0.05), stored="fp16", claims_tied=True),
-    "llama3-sharded": Variant(
-        "llama",
-        llama_like(4, 1, 128, rope_parameters=LLAMA3_ROPE),
-        save_options={"max_shard_size": "200KB"},
-        old_spelling=True,
-    ),
-    "llama-tied-group3": Variant(
-        "llama", llama_like(6, 2, 64, hidden_size=192, tie_word_embeddings=True, rope_parameters=LLAMA3_ROPE)
-    ),
-    "llama-mqa-biases": Variant(
-        "llama", llama_like(2, 1, 64, attention_bias=True, mlp_bias=True, vocab_size=501), stored="fp32"
-    ),
-    "qwen2-group7": Variant("qwen2", llama_like(7, 1, 64, rope_theta=1e6, tie_word_embeddings=True), old_spelling=True),
-    "qwen3": Variant("qwen3", llama_like(4, 2, 128, rope_theta=1e6)),
-    "qwen3-biases": Variant("qwen3", llama_like(2, 1, 64, attention_bias=True, tie_word_embeddings=True)),
-    "gpt2": Variant("gpt2", {"n_head": 2, "vocab_size": 333}, stored="fp32", bare=True),
-    "gpt2-untied-erf": Variant(
-        "gpt2", {"n_head": 1, "n_inner": 320, "activation_function": "gelu", "tie_word_embeddings": False}
-    ),
-}
-
-# Each step lists (row, number of tokens, whether logits are wanted). Every row's decoding crosses the end of a page.
+# Each step lists (row, number of tokens, whether logits are wanted). Decoding crosses the end of a page in
+# rows 0 to 2, and windows of 62 to 65 in row 2. Only rows 0 and 1 outgrow LongRoPE's short context.
 STEPS = [
     [(0, 187, True)],
     [(1, 37, False)],
-    [(0, 1, True), (1, 70, False), (2, 1, True)],
-    [(2, 57, True), (0, 1, True), (1, 16, True)],
+    [(0, 1, True), (1, 70, False), (2, 2, True), (3, 1, True)],
+    [(2, 56, True), (0, 1, True), (1, 16, True)],
     *[[(0, 1, True), (1, 1, True), (2, 1, True)]] * 10,
     [(1, 5, True), (0, 19, True)],
     *[[(0, 1, True)]] * 3,
 ]
-TOKENS = torch.randint(333, (3, 221), generator=torch.Generator().manual_seed(0))
+TOKENS = torch.randint(333, (4, 221), generator=torch.Generator().manual_seed(0))
 
 
 def lay_out_steps():
-    """The input of dump_logits, and the (row, position) of each row of its output."""
+    """The input of dump_logits, the (row, position) of each row of its output, and each row's length."""
     lengths, lines, sampled = [0] * len(TOKENS), [], []
     for step in STEPS:
         fields = []
@@ -92,86 +47,81 @@ def lay_out_steps():
             if wants_logits:
                 sampled.append((row, lengths[row] - 1))
         lines.append(" ".join(map(str, fields)))
-    return "\n".join(lines).encode(), sampled
+    return "\n".join(lines).encode(), sampled, lengths
 
 
-STEPS_TEXT, SAMPLED = lay_out_steps()
-
-
-def write_checkpoint(variant, folder):
-    torch.manual_seed(1)
-    settings = json.loads(json.dumps(SIZES | variant.settings))  # a deep copy, since transformers edits it
-    config = transformers.AutoConfig.for_model(variant.model_type, bos_token_id=0, eos_token_id=0, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    # Fresh models have gains of 1, biases of 0 and nearly uniform attention, all of which would hide faults.
-    for name, parameter in model.named_parameters():
-        if parameter.ndim == 2:
-            torch.nn.init.normal_(parameter, std=0.1)
-        else:
-            torch.nn.init.normal_(parameter, mean=0 if name.endswith("bias") else 1, std=0.3)
-    model.to(DTYPES[variant.stored])
-    (model.base_model if variant.bare else model).save_pretrained(folder, **variant.save_options)
-
-    saved = json.loads((folder / "config.json").read_text())
-    if variant.old_spelling:
-        rope = saved.pop("rope_parameters")
-        saved |= {"torch_dtype": saved.pop("dtype"), "rope_theta": rope.pop("rope_theta")}
-        saved["rope_scaling"] = None if rope["rope_type"] == "default" else {"type": rope.pop("rope_type"), **rope}
-    if variant.claims_tied:
-        saved["tie_word_embeddings"] = True
-    (folder / "config.json").write_text(json.dumps(saved))
+STEPS_TEXT, SAMPLED, LENGTHS = lay_out_steps()
+PROMPT_LENGTHS = {row: count for step in reversed(STEPS) for row, count, _ in step}
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    folders = {name: tmp_path_factory.mktemp(name) for name in VARIANTS}
-    for name, folder in folders.items():
-        write_checkpoint(VARIANTS[name], folder)
-    return folders
+    """Gives a checkpoint's folder for the reference, and its folder for Tessera."""
+
+    @functools.cache
+    def write(name):
+        folder = tmp_path_factory.mktemp(name)
+        if name == TWO_POSITIONS:
+            chatglm_oracle.write_checkpoint(folder)
+            return folder, folder
+        return folder, write_checkpoint(VARIANTS[name], folder)
+
+    return write
+
+
+def load(name, folder, dtype):
+    options = {"dtype": DTYPES[dtype], "attn_implementation": VARIANTS[name].attention}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
 @functools.cache
-def reference_logits(folder, dtype):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[dtype])
-    rows, positions = zip(*SAMPLED, strict=True)
-    with torch.inference_mode():
-        return model(TOKENS, use_cache=False).logits[rows, positions].float()
+def reference_logits(name, folder, dtype):
+    """Each row runs alone, since transformers chooses LongRoPE's factors by the longest of a batch."""
+    rows = [TOKENS[row, :length] for row, length in enumerate(LENGTHS)]
+    if name == TWO_POSITIONS:
+        logits = [chatglm_oracle.logits(folder, DTYPES[dtype], row, PROMPT_LENGTHS[i]) for i, row in enumerate(rows)]
+    else:
+        model = load(name, folder, dtype)
+        with torch.inference_mode():
+            logits = [model(row[None], use_cache=False).logits[0] for row in rows]
+    return torch.stack([logits[row][position] for row, position in SAMPLED]).float()
+
+
+def run_steps(build_dir, folder, *arguments):
+    command = [build_dir / "dump_logits", folder, *arguments]
+    result = subprocess.run(command, input=STEPS_TEXT, capture_output=True, timeout=120)
+    assert result.returncode == 0, result.stderr.decode()
+    return torch.frombuffer(bytearray(result.stdout), dtype=torch.float32).reshape(len(SAMPLED), -1)
 
 
 @pytest.fixture(scope="module")
-def tessera_logits(build_dir, folders):
+def tessera_logits(request, build_dir, folders):
     """Runs a few programs at a time, since a GPU takes longer to start than to compute."""
+
+    chosen = (item for item in request.session.items if item.path == request.path)
+    names = {item.callspec.params["name"] for item in chosen if "tessera_logits" in item.fixturenames}
 
     @functools.cache
     def start_all(device, dtype):
-        def start(folder):
-            command = [build_dir / "dump_logits", folder, device, dtype]
-            return pool.submit(subprocess.run, command, input=STEPS_TEXT, capture_output=True, timeout=120)
-
-        return {name: start(folder) for name, folder in folders.items()}
-
-    def logits(name, device, dtype):
-        result = start_all(device, dtype)[name].result()
-        assert result.returncode == 0, result.stderr.decode()
-        return torch.frombuffer(bytearray(result.stdout), dtype=torch.float32).reshape(len(SAMPLED), -1)
+        return {name: pool.submit(run_steps, build_dir, folders(name)[1], device, dtype) for name in names}
 
     with ThreadPoolExecutor(4) as pool:
-        yield logits
+        yield lambda name, device, dtype: start_all(device, dtype)[name].result()
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", NAMES)
 def test_fp32_logits_match_transformers_to_rounding(name, folders, tessera_logits):
-    truth = reference_logits(folders[name], "fp32")
+    truth = reference_logits(name, folders(name)[0], "fp32")
     ours = tessera_logits(name, "cpu", "fp32")
     print(f"{name} cpu fp32: largest error {(ours - truth).abs().max():.2e}")
     assert truth.std() > 0.5
     torch.testing.assert_close(ours, truth, rtol=0, atol=5e-5)
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_16_bit_logits_are_as_close_to_fp32_as_those_of_transformers(name, dtype, device, folders, tessera_logits):
-    truth = reference_logits(folders[name], "fp32")
+    truth = reference_logits(name, folders(name)[0], "fp32")
 
     def errors(logits):
         """Root mean squares: of all the rows, and of the worst, which shows a fault at one position."""
@@ -179,10 +129,82 @@ def test_16_bit_logits_are_as_close_to_fp32_as_those_of_transformers(name, dtype
         return rows.mean().sqrt().item(), rows.max().sqrt().item()
 
     ours, our_worst = errors(tessera_logits(name, device, dtype))
-    theirs, their_worst = errors(reference_logits(folders[name], dtype))
+    theirs, their_worst = errors(reference_logits(name, folders(name)[0], dtype))
     print(
         f"{name} {device} {dtype}: error {ours:.2e}, transformers' {theirs:.2e}, ratio {ours / theirs:.2f};"
         f" worst row {our_worst:.2e}, transformers' {their_worst:.2e}"
     )
     assert ours <= 1.5 * theirs
     assert our_worst <= 1.5 * their_worst
+
+
+def relative_error(logits, truth):
+    """Of the worst row."""
+    return ((logits - truth).norm(dim=1) / truth.norm(dim=1)).max().item()
+
+
+@pytest.mark.parametrize("name", ["gemma3-text", "gptj", "falcon-40b", "qwen3-moe-some-dense", TWO_POSITIONS])
+def test_every_shape_of_layer_runs_quantized(name, device, build_dir, folders):
+    truth = reference_logits(name, folders(name)[0], "fp32")
+    error = relative_error(run_steps(build_dir, folders(name)[1], device, "fp16", "--quantize", "int8"), truth)
+    print(f"{name} {device} int8: relative error {error:.3f}")
+    # Rounding costs a few percent. An input that is stale or wrongly scaled costs about a hundred.
+    assert 0.005 < error < 0.1
+
+
+def write_lora(model, folder, modules, rank):
+    """Writes a random adapter as PEFT would, and merges it into the model."""
+    tensors, alpha = {}, 3 * rank
+    for name, module in model.named_modules():
+        if name.endswith(modules):
+            weight = module.weight.data.T if isinstance(module, transformers.Conv1D) else module.weight.data
+            down, up = 0.05 * torch.randn(rank, weight.shape[1]), 0.2 / rank**0.5 * torch.randn(weight.shape[0], rank)
+            tensors |= {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}
+            weight += alpha / rank * up @ down
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": alpha}))
+
+
+# The modules that the adapters of rows 0 and 1 change. The other rows have none.
+ADAPTED = {
+    "gemma3-multimodal": [("q_proj", "v_proj", "up_proj"), ("k_proj", "v_proj", "o_proj", "gate_proj", "down_proj")],
+    "gpt2": [("c_attn",), ("c_attn", "c_proj", "c_fc")],
+    "falcon-40b": [("query_key_value", "dense_h_to_4h"), ("dense",)],
+    "phi3-longrope": [("qkv_proj",), ("gate_up_proj",)],
+    "mixtral": [("q_proj", "k_proj"), ("v_proj",)],
+}
+
+
+@pytest.mark.parametrize("name", ADAPTED)
+def test_rows_with_different_adapters_match_their_merged_models(name, device, build_dir, folders, tmp_path):
+    torch.manual_seed(2)
+    folder, _ = folders(name)
+    plain = reference_logits(name, folder, "fp32")
+    truth, options = plain.clone(), []
+    for row, (modules, rank) in enumerate(zip(ADAPTED[name], [3, 20], strict=True)):
+        model = load(name, folder, "fp32")
+        write_lora(model, tmp_path / str(row), modules, rank)
+        options += ["--lora", tmp_path / str(row)]
+        indices, positions = zip(*((i, at) for i, (own, at) in enumerate(SAMPLED) if own == row), strict=True)
+        with torch.no_grad():
+            truth[list(indices)] = model(TOKENS[None, row, : LENGTHS[row]], use_cache=False).logits[0, list(positions)]
+
+    dtype, tolerance = ("fp32", 2e-5) if device == "cpu" else ("fp16", 0.01)
+    assert relative_error(run_steps(build_dir, folder, device, dtype, *options), truth) < tolerance
+    quantized = functools.partial(run_steps, build_dir, folder, device, dtype, "--quantize", "int8")
+    rounding = relative_error(quantized(), plain)
+    error = relative_error(quantized(*options), truth)
+    print(f"{name} {device} int8: relative error {error:.3f} with adapters, {rounding:.3f} without")
+    assert error < 2 * rounding < relative_error(plain, truth)
+
+
+def test_the_first_layer_that_differs_is_found(build_dir, folders):
+    name = "gemma3-multimodal"
+    folder, _ = folders(name)
+    model = load(name, folder, "fp32")
+    command = [build_dir / "dump_logits", folder, "cpu", "fp32"]
+    assert first_differing_layer(command, model, 20, 1e-4) is None
+    for layer in 2, 1, 0:
+        model.get_decoder().layers[layer].mlp.up_proj.weight.data[0] *= -1
+        assert first_differing_layer(command, model, 20, 1e-4) == layer
