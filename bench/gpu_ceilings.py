@@ -70,7 +70,8 @@ def gemm_seconds(rows: int, outputs: int, inputs: int, dtype: torch.dtype) -> fl
     x, scale = random_bf16(rows, inputs).to(dtype), torch.full((), 0.02**0.5, device="cuda")
     num_copies = min(64, -(-400_000_000 // (outputs * inputs * dtype.itemsize)))
     weights = [random_weight(outputs, inputs, dtype) for _ in range(num_copies)]
-    return seconds_per_call([partial(multiply, x, weights[i % num_copies], scale) for i in range(max(8, num_copies))])
+    num_calls = 64 if rows <= 256 else max(8, num_copies)
+    return seconds_per_call([partial(multiply, x, weights[i % num_copies], scale) for i in range(num_calls)])
 
 
 def attention_seconds(batch: int, queries: int, keys: int) -> float:

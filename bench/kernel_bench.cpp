@@ -81,10 +81,12 @@ class Bench : GpuBench {
       const cuda::GemmPlan planned = cuda::plan_gemm(num_rows, cuda::blocks_of(weight), queue_.chip());
       for (const cuda::GemmPlan plan : sweep ? contenders(num_rows, cuda::blocks_of(weight)) : std::vector{planned}) {
         cuda::check(cudaMemset(op.out.data, 0xff, num_rows * op.out.stride * 2), "poisoning the output");
-        const double microseconds = time(std::max<size_t>(copies.size(), 8), sweep, [&](size_t call) {
-          op.weight.data = copies[call % copies.size()];
-          cuda::linear(queue_, op, plan);
-        });
+        // Short calls are many, so that starting the graph counts for little.
+        const double microseconds =
+            time(num_rows <= 256 && !sweep ? 64 : std::max<size_t>(copies.size(), 8), sweep, [&](size_t call) {
+              op.weight.data = copies[call % copies.size()];
+              cuda::linear(queue_, op, plan);
+            });
         print(format_text(R"({{"mode":"{}","rows":{},"outputs":{},"inputs":{},"instance":{},"splits":{},"planned":{},)"
                           R"("us":{:.2f},"correct":{}}})",
                           mode, num_rows, weight.num_outputs, weight.num_inputs, plan.instance, plan.num_splits,

@@ -19,6 +19,14 @@ __device__ inline uint32_t peer_address(const void* pointer, int rank) {
 // Through a shuffle, so that the compiler knows that the whole warp agrees and keeps what follows in uniform registers.
 __device__ inline int warp_index() { return __shfl_sync(0xffffffff, static_cast<int>(threadIdx.x) / 32, 0); }
 
+// The block's dynamic shared memory, for whole warps. The shuffle keeps its address in a register: otherwise every
+// turn of a loop builds it anew from the block's rank, which is slow to read.
+template <class Shared>
+__device__ inline Shared& dynamic_shared() {
+  extern __shared__ __align__(1024) unsigned char dynamic_memory[];
+  return *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(0xffffffff, shared_address(dynamic_memory), 0)));
+}
+
 // True in one lane of a converged warp.
 __device__ inline bool elect_one() {
   uint32_t elected;

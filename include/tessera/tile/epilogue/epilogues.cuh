@@ -90,8 +90,7 @@ struct SoftCap {
   template <int count>
   __device__ void operator()(ColumnPair<count>& pair) const {
     if (cap == 0) return;
-    const float factor = -2 * log2_e * fast_reciprocal(cap);
-    pair.activate([&](float x) { return cap * (2 * fast_reciprocal(1 + fast_exp2(factor * x)) - 1); });
+    pair.activate([&](float x) { return cap * tanhf(x * fast_reciprocal(cap)); });
   }
 };
 

@@ -104,8 +104,7 @@ class HopperGemm {
 
   // The grid is (workers * multicast, splits), in clusters of (multicast, splits).
   __device__ static void run_block(const Parameters& p) {
-    extern __shared__ __align__(1024) unsigned char memory[];
-    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    Shared& shared = dynamic_shared<Shared>();
     const int warp = warp_index();
 
     constexpr int weight_warp = consumer_threads / warp_threads;
