@@ -46,7 +46,7 @@ std::vector<std::string> plain_modules(const ModelSpec& spec) {
   // transformers renames some modules as it loads them, so these go by the ends of their names.
   if (last_part(names.head) != names.head) modules.push_back(format_text("re:(.*\\.)?{}$", last_part(names.head)));
   if (spec.experts.count > 0) modules.push_back(format_text("re:.*\\.{}$", last_part(names.router)));
-  for (const std::string_view prefix : names.ignored_prefixes) {
+  for (const std::string_view prefix : names.ignored_modules) {
     if (!prefix.empty()) modules.push_back(format_text("re:(.*\\.)?{}\\.", last_part(prefix)));
   }
   return modules;
