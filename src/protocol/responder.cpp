@@ -261,6 +261,7 @@ PreparedRequest Responder::prepare(Request request) const {
     const auto constraint = blaming(field, [&] { return compiler_->compile(*rules); });
     for (GenerationRequest& generation : prepared.generations_) {
       generation.constraint = constraint->within(engine_.max_new_tokens(generation));
+      blaming(field, [&] { engine_.validate(generation); });  // some options cannot have a constraint
     }
   }
   Transcript transcript(request, std::move(prompts), prompter_.tokenizer(), std::move(syntax),

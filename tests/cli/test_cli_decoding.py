@@ -146,7 +146,7 @@ def test_a_bad_control_is_refused_by_name_and_harms_no_other(ask, texts):
     *refusals, last = ask(*cases, {}, flags=["--max-beam-width=8"], status=3)
     for case, response in zip(cases, refusals, strict=True):
         assert next(iter(case)) in response["error"]["message"]
-        assert response["error"]["type"] == "invalid_request_error"
+        assert response["error"]["type"] == "invalid_request_error", case
     assert [last["choices"][0]["text"]] == texts({})
 
 

@@ -53,7 +53,7 @@ def test_the_manual_lists_every_flag(cli, request):
         ("run M hi --early-stopping soon", "--early-stopping"),
         ("run M hi --logit-bias 7", "ID=BIAS"),
         ("run M hi --bad-words-token-ids 1,-2", "--bad-words-token-ids"),
-        ("run M hi --quantize int3", "--quantize"),
+        ("run M hi --quantize int3", "quantization mode"),
         ("run M hi --kv-dtype int4", "--kv-dtype"),
         ("run M hi --draft-tokens 17", "--draft-tokens"),
         ("run M hi --attention-window 0", "--attention-window"),
