@@ -1,145 +1,200 @@
-// How a step's attention is cut into pieces. `prepare` lists them on the device, once for all layers.
+// How a step's attention is cut into pieces. `prepare` lists them on the device, once for all layers of each window.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
 #include "base/workspace.h"
+#include "cuda/attention_pages.h"
 #include "ops/backend.h"
-#include "tessera/tile/gemm/schedule.h"
 
 namespace tessera::cuda {
 
-inline constexpr int key_granule = 64;  // keys in one TMA box; a page holds a whole number of them
-inline constexpr int query_rows = 64;   // of one warpgroup: tokens times the query heads of one KV head
+inline constexpr int query_rows = 64;       // of a warpgroup's tile
+inline constexpr int warp_query_rows = 16;  // of a decode's tile over an 8-bit cache
 inline constexpr int prefill_warpgroups = 2;
-inline constexpr int decode_blocks_per_sm = 2;
+inline constexpr int max_decode_shares = 1024;
 
-// The cache is one matrix, a head wide. This is the row of a page's first token for a key head or, from num_kv on,
-// a value head.
-TESSERA_HOST_DEVICE constexpr int64_t kv_row(int32_t page, int32_t kv_index, int32_t num_kv, int32_t page_size) {
-  return (int64_t{page} * 2 * num_kv + kv_index) * page_size;
-}
+// The kernels are compiled for these three. Other heads run as the next larger.
+constexpr int padded_head_size(int size) { return size <= 64 ? 64 : size <= 128 ? 128 : 256; }
 
-// Some consecutive queries of one slice against a range of its keys. It is done once for each KV head.
+constexpr int decode_blocks_per_sm(int head_size) { return head_size <= 128 ? 2 : 1; }
+
+// A tile's rows are [tokens][heads]: query heads of one KV head, so that a key is read once for them all. A group of
+// heads too large for a tile is cut into parts.
+struct QueryTiling {
+  int32_t group = 1;  // query heads for each KV head
+  int32_t parts_in_group = 1;
+  int32_t num_parts = 1;  // over all KV heads
+  int32_t heads = 1;      // in each part but a group's last, which may have fewer
+  int32_t tokens = 1;
+
+  static constexpr QueryTiling of(Heads all, int32_t num_rows, int32_t max_heads) {
+    const int32_t group = all.num_query / all.num_kv, parts = ceil_div(group, max_heads);
+    const int32_t heads = ceil_div(group, parts);
+    return {group, parts, parts * all.num_kv, heads, num_rows / heads};
+  }
+};
+
+// Some consecutive queries of one slice against a range of its keys. It is done once for each part of the heads.
 struct alignas(16) AttentionItem {
   int32_t first_token = 0;  // in the step
   int32_t num_tokens = 0;
   int32_t position = 0;  // of the first token
   int32_t first_page = 0;
-  int32_t first_key = 0;
+  int32_t first_key = 0;  // begins a granule
   int32_t end_key = 0;
   int32_t num_old_keys = 0;  // written by earlier steps
   int32_t num_keys = 0;      // of the sequence, after this step
-  int32_t split = 0;         // among the items that share these queries
+  int32_t prefix_keys = 0;
+  int32_t next = -1;  // among the decodes: the item that the same block takes afterwards
+  int32_t split = 0;  // among the items that share these queries
   int32_t num_splits = 1;
   int32_t first_partial = 0;  // where they leave their results, if there are several
 };
 
-// A prefill is cut by queries alone. A decode has too few queries to occupy the chip, so its keys are split too.
+// A prefill is cut by queries alone. Decodes have too few queries to occupy the chip, so their tiles are laid end to
+// end, each as long as its granules and one more for its fixed cost, and that line is cut into equal shares.
 struct AttentionCutter {
-  int32_t tile_tokens = 0;     // of one warpgroup
-  int32_t split_granules = 1;  // at least, in one split
+  // Merging a shorter split would cost more than it saves. It also makes every query see a key in each split.
+  static constexpr int32_t min_split_granules = 4;
+
+  int32_t prefill_tokens = 0;  // of an item
+  int32_t decode_tokens = 0;
+  int32_t window = 0;
+  int32_t share_length = 1;
 
   // One token, or a few on a long context: the end of a prompt that was found in the prefix cache, say.
   TESSERA_HOST_DEVICE constexpr bool is_decode(const Slice& slice) const {
-    const bool few = slice.num_tokens <= 4 * tile_tokens && slice.num_tokens <= 2 * key_granule;
+    const bool few = slice.num_tokens <= 2 * prefill_tokens && slice.num_tokens <= 2 * key_granule;
     return slice.num_tokens == 1 || (few && slice.position >= 1024);
   }
 
   TESSERA_HOST_DEVICE constexpr int32_t item_tokens(const Slice& slice) const {
-    return is_decode(slice) ? tile_tokens : tile_tokens * prefill_warpgroups;
+    return is_decode(slice) ? decode_tokens : prefill_tokens;
   }
 
   TESSERA_HOST_DEVICE constexpr int32_t num_tiles(const Slice& slice) const {
     return ceil_div(slice.num_tokens, item_tokens(slice));
   }
 
-  TESSERA_HOST_DEVICE static constexpr int32_t num_granules(const Slice& slice) {
-    return ceil_div(slice.position + slice.num_tokens, key_granule);
+  // Of the line.
+  TESSERA_HOST_DEVICE constexpr int32_t length(const Slice& slice) const {
+    return is_decode(slice) ? num_tiles(slice) * (num_granules(slice) + 1) : 0;
   }
 
-  TESSERA_HOST_DEVICE constexpr int32_t decode_work(const Slice& slice) const {
-    return is_decode(slice) ? num_tiles(slice) * num_granules(slice) : 0;
+  TESSERA_HOST_DEVICE constexpr void share(int32_t total_length, int32_t num_shares) {
+    share_length = total_length > num_shares ? ceil_div(total_length, num_shares) : 1;
   }
 
-  // Makes at most `num_shares` splits in all. None is under four granules: merging would cost more than it saves, and
-  // a slice's own tokens must all lie in its last one.
-  TESSERA_HOST_DEVICE constexpr void share(int32_t total_decode_work, int32_t num_shares) {
-    const int32_t even = ceil_div(total_decode_work, num_shares);
-    split_granules = even < 4 ? 4 : even;
-  }
-
-  TESSERA_HOST_DEVICE constexpr int32_t num_splits(const Slice& slice) const {
-    return is_decode(slice) && num_granules(slice) > split_granules ? num_granules(slice) / split_granules : 1;
-  }
-
-  TESSERA_HOST_DEVICE constexpr int32_t num_items(const Slice& slice) const {
-    return num_tiles(slice) * num_splits(slice);
-  }
-
-  // Last queries come first: they have the most keys, and short items should end the kernel.
-  TESSERA_HOST_DEVICE constexpr AttentionItem item(const Slice& slice, int32_t index, int32_t first_partial) const {
-    const int32_t splits = num_splits(slice), split = index % splits;
-    const int32_t skipped = (num_tiles(slice) - 1 - index / splits) * item_tokens(slice);
-    const int32_t num_tokens = index < splits ? slice.num_tokens - skipped : item_tokens(slice);
-    const auto [begin, end] = tile::detail::even_part(num_granules(slice), split, splits);
+  // A tile against all its keys. Last queries come first: they have the most keys, and short items should end a kernel.
+  TESSERA_HOST_DEVICE constexpr AttentionItem whole(const Slice& slice, int32_t tile) const {
+    const int32_t skipped = (num_tiles(slice) - 1 - tile) * item_tokens(slice), position = slice.position + skipped;
+    const int32_t num_tokens = tile == 0 ? slice.num_tokens - skipped : item_tokens(slice);
     return {.first_token = slice.first_token + skipped,
             .num_tokens = num_tokens,
-            .position = slice.position + skipped,
+            .position = position,
             .first_page = slice.first_page,
-            .first_key = begin * key_granule,
-            .end_key = split + 1 < splits ? end * key_granule : slice.position + skipped + num_tokens,
+            .first_key = first_granule(position) * key_granule,
+            .end_key = position + num_tokens > slice.prefix_keys ? position + num_tokens : slice.prefix_keys,
             .num_old_keys = slice.position,
             .num_keys = slice.position + slice.num_tokens,
-            .split = split,
-            .num_splits = splits,
-            .first_partial = first_partial + index - split};
+            .prefix_keys = slice.prefix_keys};
+  }
+
+  // Calls visit(item, share) for each split of a decode's tile, in order. The slice begins at `offset` on the line.
+  template <class Visit>
+  TESSERA_HOST_DEVICE constexpr void split(const Slice& slice, int32_t tile, int32_t offset, Visit visit) const {
+    const int32_t count = num_granules(slice), start = offset + tile * (count + 1);
+    const int32_t step = share_length > min_split_granules ? share_length : min_split_granules;
+    // Long shares are cut where they end, unless that is near an end of the tile. Short ones would come out uneven.
+    const bool even = step < 4 * min_split_granules;
+    const int32_t first_cut = round_up(start + step / 4, step) - start, room = count - step / 4 - first_cut;
+    const int32_t num_splits = even ? (count > step ? count / step : 1) : (room < 0 ? 1 : room / step + 2);
+    const AttentionItem all = whole(slice, tile);
+    for (int32_t index = 0, begin = 0; index < num_splits; ++index) {
+      const bool last = index + 1 == num_splits;
+      const int32_t end = last ? count : even ? count * (index + 1) / num_splits : first_cut + index * step;
+      AttentionItem item = all;
+      if (index > 0) item.first_key = (first_granule(slice.position) + begin) * key_granule;
+      if (!last) item.end_key = (first_granule(slice.position) + end) * key_granule;
+      item.split = index;
+      item.num_splits = num_splits;
+      visit(item, (start + (begin + end) / 2) / share_length);
+      begin = end;
+    }
+  }
+
+ private:
+  TESSERA_HOST_DEVICE constexpr int32_t first_granule(int32_t position) const {
+    return window > 0 && position >= window ? (position + 1 - window) / key_granule : 0;
+  }
+
+  TESSERA_HOST_DEVICE constexpr int32_t num_granules(const Slice& slice) const {
+    return ceil_div(slice.position + slice.num_tokens, key_granule) - first_granule(slice.position);
   }
 };
 
-// The task that a block takes in a round. Rounds go back and forth, so that tasks of falling size add up evenly.
+// The prefill task that a block takes in a round. Rounds go back and forth, so that tasks of falling size add up
+// evenly.
 TESSERA_HOST_DEVICE constexpr int32_t task_of(int32_t round, int32_t block, int32_t num_blocks) {
   return round * num_blocks + (round % 2 == 0 ? block : num_blocks - 1 - block);
 }
 
-struct AttentionList {
-  AttentionItem* items = nullptr;
-  int32_t* size = nullptr;
+// The items of the layers that have one window.
+struct AttentionLists {
+  int32_t window = 0;
+  AttentionItem* prefills = nullptr;
+  int32_t* num_prefills = nullptr;
+  AttentionItem* decodes = nullptr;  // begins with each share's first item, which has no tokens if there is none
 };
 
 struct AttentionWork {
-  int32_t num_kv_heads = 0;
-  int32_t tile_tokens = 0;
-  int32_t decode_shares = 0;
-  AttentionList prefills;
-  AttentionList decodes;
-  // For split decodes, by partial and KV head.
-  float* partial_outputs = nullptr;  // [query_rows][head size], normalised
-  float* partial_weights = nullptr;  // [query_rows]: log2 of the softmax's denominator
+  QueryTiling prefill;
+  QueryTiling decode;
+  int32_t decode_shares = 0;  // each has a block for every part of the heads
+  int32_t num_lists = 0;
+  AttentionLists lists[2];
+  // For split decodes, by partial and part of the heads.
+  float* partial_outputs = nullptr;  // [rows of a tile][head size], normalised
+  float* partial_weights = nullptr;  // [rows of a tile]: log2 of the softmax's denominator
   int32_t* num_finished = nullptr;   // at the first partial; zero between launches
 
+  const AttentionLists& lists_of(int32_t window) const;
+
+  TESSERA_HOST_DEVICE constexpr AttentionCutter cutter(int32_t window) const {
+    return {prefill.tokens * prefill_warpgroups, decode.tokens, window};
+  }
+
   constexpr int32_t max_prefills(int32_t num_tokens, int32_t num_slices) const {
-    return num_tokens / (tile_tokens * prefill_warpgroups) + num_slices;
+    return num_tokens / (prefill.tokens * prefill_warpgroups) + num_slices;
   }
   constexpr int32_t max_decodes(int32_t num_tokens, int32_t num_slices) const {
-    return num_tokens / tile_tokens + num_slices + decode_shares;
+    return num_tokens / decode.tokens + num_slices + decode_shares;
   }
+  TESSERA_HOST_DEVICE constexpr int32_t max_partials() const { return 2 * decode_shares; }
 
   static AttentionWork carve(Workspace& memory, const Workload& workload, int num_sms) {
     const Heads heads = workload.heads;
     const StepLimits limits = workload.limits;
-    AttentionWork work{.num_kv_heads = heads.num_kv,
-                       .tile_tokens = query_rows / (heads.num_query / heads.num_kv),
-                       .decode_shares = std::max(num_sms * decode_blocks_per_sm / heads.num_kv, 1)};
-    const auto take_list = [&](int32_t capacity) {
-      return AttentionList{memory.take<AttentionItem>(capacity), memory.take<int32_t>(1)};
-    };
-    work.prefills = take_list(work.max_prefills(limits.max_tokens, limits.max_slices));
-    work.decodes = take_list(work.max_decodes(limits.max_tokens, limits.max_slices));
-    const int64_t num_partials = int64_t{work.decode_shares} * heads.num_kv;
-    work.partial_outputs = memory.take<float>(num_partials * query_rows * heads.size);
-    work.partial_weights = memory.take<float>(num_partials * query_rows);
+    const int decode_rows = size_of(workload.kv_dtype.value_or(workload.dtype)) == 1 ? warp_query_rows : query_rows;
+    // A prefill's tile of one token could be half empty.
+    const bool large_group = heads.num_query / heads.num_kv > query_rows / 2;
+    AttentionWork work{.prefill = QueryTiling::of(heads, query_rows, large_group ? query_rows / 4 : query_rows),
+                       .decode = QueryTiling::of(heads, decode_rows, decode_rows),
+                       .num_lists = workload.windows[0] == workload.windows[1] ? 1 : 2};
+    work.decode_shares =
+        std::clamp(num_sms * decode_blocks_per_sm(heads.size) / work.decode.num_parts, 1, max_decode_shares);
+    for (int i = 0; i < work.num_lists; ++i) {
+      work.lists[i] = {
+          workload.windows.at(i), memory.take<AttentionItem>(work.max_prefills(limits.max_tokens, limits.max_slices)),
+          memory.take<int32_t>(1),
+          memory.take<AttentionItem>(work.decode_shares + work.max_decodes(limits.max_tokens, limits.max_slices))};
+    }
+    const int64_t num_partials = int64_t{work.max_partials()} * work.decode.num_parts;
+    const int64_t num_rows = num_partials * work.decode.tokens * work.decode.heads;
+    work.partial_outputs = memory.take<float>(num_rows * padded_head_size(heads.size));
+    work.partial_weights = memory.take<float>(num_rows);
     work.num_finished = memory.take<int32_t>(num_partials);
     return work;
   }

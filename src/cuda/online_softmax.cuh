@@ -11,7 +11,7 @@ class OnlineSoftmax {
   // `scale` multiplies scores into powers of two, and is positive.
   __device__ explicit OnlineSoftmax(float scale) : scale_(scale) {}
 
-  // Turns a block of scores into weights relative to the new maximum. A row's first block has an unmasked score.
+  // Turns a block of scores into weights relative to the new maximum.
   template <int width>
   __device__ void weigh(Accumulator<width>& scores) {
 #pragma unroll
@@ -30,21 +30,26 @@ class OnlineSoftmax {
     }
   }
 
+  __device__ bool has_new_maximum() const { return correction_[0] != 1 || correction_[1] != 1; }
+
   // Makes what earlier blocks added to the output relative to the maximum that the last `weigh` found.
   template <int width>
-  __device__ void correct(Accumulator<width>& output) const {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) for_each_in_row(output, row, [&](float& value) { value *= correction_[row]; });
-  }
-
-  template <int width>
-  __device__ void normalise(Accumulator<width>& output) {
+  __device__ void correct(Accumulator<width>& output, float factor = 1) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      sum_[row] = reduce_lanes(sum_[row], 4, Sum{});
+      for_each_in_row(output, row, [&](float& value) { value *= correction_[row] * factor; });
+    }
+  }
+
+  // A row that saw no key ends as zeros, with a denominator that is negligible beside any other.
+  template <int width>
+  __device__ void normalise(Accumulator<width>& output, float factor) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      sum_[row] = fmaxf(reduce_lanes(sum_[row], 4, Sum{}), 0x1p-30f);
       correction_[row] = fast_reciprocal(sum_[row]);
     }
-    correct(output);
+    correct(output, factor);
   }
 
   // After `normalise`.
@@ -58,7 +63,7 @@ class OnlineSoftmax {
   }
 
   float scale_;
-  float max_[2] = {-INFINITY, -INFINITY};
+  float max_[2] = {-1e30f, -1e30f};  // finite, since a window may hide all of a row's first block
   float sum_[2] = {0, 0};
   float correction_[2];
 };

@@ -5,6 +5,7 @@ namespace tessera::cuda {
 namespace {
 
 constexpr int threads = 1024;
+static_assert(threads == max_decode_shares, "each thread looks after one share");
 
 // The last slice that begins at or before the token. Padding slices are empty and come last.
 __device__ int slice_of(const Batch& batch, int token) {
@@ -17,22 +18,81 @@ __device__ int slice_of(const Batch& batch, int token) {
   return low;
 }
 
-__global__ void __launch_bounds__(threads, 1) prepare_kernel(Batch batch, AttentionWork work) {
-  __shared__ int num_prefills, num_decodes, num_partials;
-  if (threadIdx.x == 0) num_prefills = num_decodes = num_partials = 0;
+// The sum of the values of the threads before this one. `total` gets the sum of all.
+__device__ int sum_before(int value, int& total) {
+  __shared__ int of_warp[threads / 32];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  int sum = value;
+  for (int step = 1; step < 32; step *= 2) {
+    const int lower = __shfl_up_sync(0xffffffff, sum, step);
+    if (lane >= step) sum += lower;
+  }
+  __syncthreads();
+  if (lane == 31) of_warp[warp] = sum;
+  __syncthreads();
+  total = __reduce_add_sync(0xffffffff, of_warp[lane]);
+  return __reduce_add_sync(0xffffffff, lane < warp ? of_warp[lane] : 0) + sum - value;
+}
 
-  AttentionCutter cutter{work.tile_tokens};
-  int decode_work = 0;
+// The order of items in a list may vary from run to run. No sum depends on it.
+__device__ void list_attention(const Batch& batch, const AttentionWork& work, const AttentionLists& lists) {
+  __shared__ int num_prefills, num_decodes, num_partials, first_of_share[max_decode_shares];
+  if (threadIdx.x == 0) num_prefills = num_decodes = num_partials = 0;
+  first_of_share[threadIdx.x] = -1;
+
+  // Each thread takes consecutive slices, so that they lie on the line in their own order.
+  const int count = ceil_div(batch.num_slices, threads);
+  const int begin = threadIdx.x * count, end = min(begin + count, batch.num_slices);
+  AttentionCutter cutter = work.cutter(lists.window);
+  int length = 0, total_length = 0;
+  for (int index = begin; index < end; ++index) length += cutter.length(batch.slices[index]);
+  int offset = sum_before(length, total_length);
+  cutter.share(total_length, work.decode_shares);
+
+  for (int index = begin; index < end; ++index) {
+    const Slice slice = batch.slices[index];
+    const int num_tiles = cutter.num_tiles(slice);
+    if (!cutter.is_decode(slice)) {
+      AttentionItem* items = lists.prefills + atomicAdd(&num_prefills, num_tiles);
+      for (int tile = 0; tile < num_tiles; ++tile) items[tile] = cutter.whole(slice, tile);
+      continue;
+    }
+    for (int tile = 0; tile < num_tiles; ++tile) {
+      int first_item = 0, first_partial = 0;
+      cutter.split(slice, tile, offset, [&](AttentionItem item, int share) {
+        if (item.split == 0) first_item = work.decode_shares + atomicAdd(&num_decodes, item.num_splits);
+        if (item.split == 0 && item.num_splits > 1) first_partial = atomicAdd(&num_partials, item.num_splits);
+        item.first_partial = first_partial;
+        item.next = atomicExch(first_of_share + share, first_item + item.split);
+        lists.decodes[first_item + item.split] = item;
+      });
+    }
+    offset += cutter.length(slice);
+  }
+  __syncthreads();
+
+  // With few enough items, the first blocks take one each: those start soonest, and on SMs of their own.
+  if (const int share = threadIdx.x; share < work.decode_shares) {
+    const bool few = num_decodes <= work.decode_shares;
+    const int first = !few ? first_of_share[share] : share < num_decodes ? work.decode_shares + share : -1;
+    AttentionItem item = first < 0 ? AttentionItem{} : lists.decodes[first];
+    if (few) item.next = -1;
+    lists.decodes[share] = item;
+  }
+  if (threadIdx.x == 0) *lists.num_prefills = num_prefills;
+  __syncthreads();
+}
+
+__global__ void __launch_bounds__(threads, 1) prepare_kernel(Batch batch, const __grid_constant__ AttentionWork work) {
   for (int index = threadIdx.x; index < batch.num_slices; index += threads) {
-    Slice slice = batch.slices[index];
+    Slice& slice = batch.slices[index];
     if (slice.num_tokens > 0 && batch.tokens[slice.first_token] == pending_token) {
       const RowState row = batch.rows[slice.row];
       batch.tokens[slice.first_token] = row.token;
-      batch.slices[index].position = slice.position = row.position;
+      slice.position = row.position;
     }
-    decode_work += cutter.decode_work(slice);
   }
-  cutter.share(reduce_block(decode_work, Sum{}), work.decode_shares);
+  __syncthreads();
 
   for (int token = threadIdx.x; token < batch.num_tokens; token += threads) {
     const int index = slice_of(batch, token);
@@ -55,19 +115,9 @@ __global__ void __launch_bounds__(threads, 1) prepare_kernel(Batch batch, Attent
         index < 0 ? 0 : batch.slices[index].first_token + batch.slices[index].num_tokens - 1 - back;
   }
 
-  // The order of slices in a list may vary from run to run. No sum depends on it.
-  for (int index = threadIdx.x; index < batch.num_slices; index += threads) {
-    const Slice slice = batch.slices[index];
-    const bool decodes = cutter.is_decode(slice);
-    const int count = cutter.num_items(slice);
-    AttentionItem* items = decodes ? work.decodes.items + atomicAdd(&num_decodes, count)
-                                   : work.prefills.items + atomicAdd(&num_prefills, count);
-    const int first_partial = cutter.num_splits(slice) > 1 ? atomicAdd(&num_partials, count) : 0;
-    for (int i = 0; i < count; ++i) items[i] = cutter.item(slice, i, first_partial);
-  }
-  __syncthreads();
-  for (int i = threadIdx.x; i < num_partials * work.num_kv_heads; i += threads) work.num_finished[i] = 0;
-  if (threadIdx.x == 0) *work.prefills.size = num_prefills, *work.decodes.size = num_decodes;
+  for (int i = threadIdx.x; i < work.max_partials() * work.decode.num_parts; i += threads) work.num_finished[i] = 0;
+#pragma unroll 1
+  for (int i = 0; i < work.num_lists; ++i) list_attention(batch, work, work.lists[i]);
 }
 
 }  // namespace

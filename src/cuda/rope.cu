@@ -1,4 +1,6 @@
 // Rotary angles, and the kernel that normalises and rotates heads and files keys and values in their pages.
+#include <bit>
+
 #include "cuda/common.cuh"
 
 namespace tessera::cuda {
@@ -12,64 +14,131 @@ __global__ void rope_angles_kernel(RopeAngles op) {
   const int half = op.out.num_columns / 2;
   const int index = blockIdx.x * threads + threadIdx.x, token = index / half, pair = index % half;
   if (token >= op.batch.num_tokens) return;
+  int position = op.batch.positions[token];
+  const float* frequencies = op.frequencies;
+  if ((op.long_frequencies != nullptr || op.two_positions) && op.batch.token_slices[token] >= 0) {
+    const Slice& slice = op.batch.slices[op.batch.token_slices[token]];
+    if (op.long_frequencies != nullptr && slice.long_context != 0) frequencies = op.long_frequencies;
+    if (op.two_positions && slice.prefix_keys > 0) {
+      const int last_of_prefix = slice.prefix_keys - 1;
+      position = pair < half / 2 ? min(position, last_of_prefix) : max(position - last_of_prefix, 0);
+    }
+  }
+  float sine, cosine;
+  sincosf(static_cast<float>(position) * frequencies[pair], &sine, &cosine);
   float* out = row_of<float>(op.out, token) + pair;
-  sincosf(static_cast<float>(op.batch.positions[token]) * op.frequencies[pair], out + half, out);
+  out[0] = op.magnitude * cosine;
+  out[half] = op.magnitude * sine;
 }
 
-// A thread takes eight elements from each half of one head.
-template <Half T, int head_size>
-__global__ void __launch_bounds__(threads) rope_store_kernel(RopeStore op) {
-  constexpr int half = head_size / 2, head_threads = half / 8;
-  const int num_heads = op.heads.num_query + 2 * op.heads.num_kv;
+// Rotates by any rule: each element's partner is read again from the head, and normalised in the same way.
+template <Half T>
+__device__ void rotate_anyhow(const RopeStore& op, const T* head, const float* angles, const float* gain, float scale,
+                              int first_column, Eight& x) {
+  const int distance = op.pair_distance, num_pairs = op.angles.num_columns / 2;
+  int offset = first_column % (2 * distance);  // in its block
+#pragma unroll
+  for (int i = 0; i < 8; ++i, offset = offset + 1 == 2 * distance ? 0 : offset + 1) {
+    const int column = first_column + i;
+    if (column >= 2 * num_pairs) continue;
+    const bool is_first = offset < distance;
+    const int partner = is_first ? column + distance : column - distance;
+    const int pair = (column - offset) / 2 + (is_first ? offset : offset - distance);
+    const float other = static_cast<float>(head[partner]) * (gain != nullptr ? scale * gain[partner] : 1);
+    x[i] = x[i] * angles[pair] + (is_first ? -other : other) * angles[num_pairs + pair];
+  }
+}
+
+// Divides as the CPU does, so that both keep the same codes.
+__device__ uint2 cache_codes(const Eight& x, float scale, bool is_fp8) {
+  Eight y;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) y[i] = x[i] / scale;
+  if (is_fp8) return {pack_fp8(y[0], y[1], y[2], y[3]), pack_fp8(y[4], y[5], y[6], y[7])};
+  return {pack_int8(y[0], y[1], y[2], y[3]) ^ int8_code_bias, pack_int8(y[4], y[5], y[6], y[7]) ^ int8_code_bias};
+}
+
+// A thread takes eight elements from each half of one head. A head has a power of two of lanes, whose last may idle.
+// The `plain` instance is for a 16-bit cache and a rotation, if any, that pairs the two halves of the head.
+template <Half T, bool plain>
+__global__ void __launch_bounds__(threads) rope_store_kernel(RopeStore op, int log2_lanes) {
+  const int size = op.heads.size, half = size / 2, lanes = 1 << log2_lanes;
+  const unsigned num_heads = op.heads.num_query + 2 * op.heads.num_kv;
   const unsigned index = blockIdx.x * threads + threadIdx.x;
-  const int column = index % head_threads * 8, head = index / head_threads % num_heads;
-  const int token = index / head_threads / num_heads;
+  const int column = (index & (lanes - 1)) * 8, head = (index >> log2_lanes) % num_heads;
+  const int token = (index >> log2_lanes) / num_heads;
   const int kv_index = head - op.heads.num_query;  // keys, then values, as in a page
   const bool is_query = kv_index < 0, is_value = kv_index >= op.heads.num_kv;
 
   allow_next_kernel();
-  const int slot = token < op.batch.num_tokens ? op.batch.slots[token] : -1;
+  const bool exists = token < op.batch.num_tokens && column < half;
+  const int slot = exists ? op.batch.slots[op.cache.group * op.batch.num_tokens + token] : -1;
+  const int page_size = op.batch.page_size, page = slot / page_size, offset = slot % page_size;
   wait_for_previous_kernel();
 
-  T* at = row_of<T>(op.qkv, token) + head * head_size + column;
-  Eight a{}, b{}, cosine, sine;
+  T* from = row_of<T>(op.qkv, token) + head * size;
+  const float* angles = row_of<float>(op.angles, token);
   const bool rotates = slot >= 0 && !is_value && op.angles.data != nullptr;
-  if (slot >= 0) a = Eight::load(at), b = Eight::load(at + half);
-  if (rotates) {
-    cosine = Eight::load(row_of<float>(op.angles, token) + column);
-    sine = Eight::load(row_of<float>(op.angles, token) + half + column);
-  }
+  const bool by_halves = plain || op.pair_distance == half;
+  Eight a{}, b{}, cosine, sine;
+  if (slot >= 0) a = Eight::load(from + column), b = Eight::load(from + half + column);
+  if (rotates && by_halves) cosine = Eight::load(angles + column), sine = Eight::load(angles + half + column);
 
+  const float* gain = is_query ? op.query_norm.gain : is_value ? nullptr : op.key_norm.gain;
+  float scale = 1;
   if (op.query_norm.gain != nullptr || op.key_norm.gain != nullptr) {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) squares += a[i] * a[i] + b[i] * b[i];
-    squares = reduce_lanes(squares, head_threads, Sum{});
-    const float* gain = is_query ? op.query_norm.gain : op.key_norm.gain;
-    if (!is_value && gain != nullptr) {
-      const float scale = rsqrtf(squares / head_size + (is_query ? op.query_norm.epsilon : op.key_norm.epsilon));
+    squares = reduce_lanes(squares, lanes, Sum{});
+    if (slot >= 0 && gain != nullptr) {
+      scale = rsqrtf(__fdividef(squares, size) + (is_query ? op.query_norm.epsilon : op.key_norm.epsilon));
       const Eight gain_a = Eight::load(gain + column), gain_b = Eight::load(gain + half + column);
 #pragma unroll
       for (int i = 0; i < 8; ++i) a[i] *= scale * gain_a[i], b[i] *= scale * gain_b[i];
     }
   }
-  if (rotates) {
+  if (rotates && by_halves) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float first = a[i] * cosine[i] - b[i] * sine[i];
       b[i] = b[i] * cosine[i] + a[i] * sine[i];
       a[i] = first;
     }
+  } else if (rotates) {
+    rotate_anyhow(op, from, angles, gain, scale, column, a);
+    rotate_anyhow(op, from, angles, gain, scale, half + column, b);
   }
+  if (!plain) __syncwarp();  // queries are overwritten once their partners have been read
 
-  if (slot < 0) return;
-  if (!is_query) {
-    const int page_size = op.batch.page_size;
-    const int64_t row = kv_row(slot / page_size, kv_index, op.heads.num_kv, page_size) + slot % page_size;
-    at = static_cast<T*>(op.cache.data) + row * head_size + column;
+  if (!plain && size_of(op.cache.dtype) == 1) {
+    const bool is_fp8 = op.cache.dtype == DType::fp8;
+    float largest = 0;
+    if (!is_fp8) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fmaxf(fabsf(a[i]), fabsf(b[i])));
+      largest = reduce_lanes(largest, lanes, Max{});
+    }
+    const float code_scale = !is_fp8    ? symmetric_scale(largest, false)
+                             : is_value ? op.cache.value_scale
+                                        : op.cache.key_scale;
+    if (slot >= 0 && !is_query) {
+      const auto layout = StripLayout::of(op.heads, page_size, op.cache.dtype);
+      std::byte* strip = static_cast<std::byte*>(op.cache.data) +
+                         layout.strip(page, is_value ? kv_index - op.heads.num_kv : kv_index, offset, is_value);
+      *reinterpret_cast<uint2*>(strip + layout.code(offset, column)) = cache_codes(a, code_scale, is_fp8);
+      *reinterpret_cast<uint2*>(strip + layout.code(offset, half + column)) = cache_codes(b, code_scale, is_fp8);
+      // A head of zeros is not given its scale of 1, which decode would take for the size of the values around it.
+      if (!is_fp8 && column == 0) *reinterpret_cast<float*>(strip + layout.scale(offset)) = fminf(code_scale, largest);
+      return;
+    }
   }
-  a.store(at);
-  b.store(at + half);
+  if (slot < 0) return;
+  T* to = is_query
+              ? from
+              : static_cast<T*>(op.cache.data) + (kv_row(page, kv_index, op.heads.num_kv, page_size) + offset) * size;
+  a.store(to + column);
+  b.store(to + half + column);
 }
 
 }  // namespace
@@ -80,12 +149,16 @@ void rope_angles(Queue& queue, const RopeAngles& op) {
           {.grid = dim3(ceil_div(count, threads)), .threads = threads}, op);
 }
 
-void rope_store(Queue& queue, const RopeStore& op) {
-  const int64_t count = int64_t{op.batch.num_tokens} * (op.heads.num_query + 2 * op.heads.num_kv) * op.heads.size / 16;
+void rope_store(Queue& queue, const RopeStore& given) {
+  RopeStore op = given;
+  if (op.pair_distance == 0) op.pair_distance = op.angles.num_columns / 2;
+  const bool plain =
+      size_of(op.cache.dtype) == 2 && (op.angles.data == nullptr || 2 * op.pair_distance == op.heads.size);
+  const int log2_lanes = std::countr_zero(static_cast<unsigned>(padded_head_size(op.heads.size) / 16));
+  const int64_t count = int64_t{op.batch.num_tokens} * (op.heads.num_query + 2 * op.heads.num_kv) << log2_lanes;
   with_half(op.qkv.dtype, [&]<class T> {
-    enqueue(queue, "storing keys and values",
-            op.heads.size == 64 ? rope_store_kernel<T, 64> : rope_store_kernel<T, 128>,
-            {.grid = dim3(ceil_div(count, threads)), .threads = threads}, op);
+    enqueue(queue, "storing keys and values", plain ? rope_store_kernel<T, true> : rope_store_kernel<T, false>,
+            {.grid = dim3(ceil_div(count, threads)), .threads = threads}, op, log2_lanes);
   });
 }
 

@@ -96,10 +96,10 @@ __device__ inline void finish_product(Accumulator<width, Sum>& d) {
   pin(d.values);
 }
 
-// Rounds and stores the first or second of the two rows that this thread shares with three others, if `wanted`. The
-// four trade pairs first, so that each writes 16 bytes. Whole warps call it.
-template <Half T, int width>
-__device__ inline void store_row(const Accumulator<width>& from, int row, T* to, bool wanted) {
+// Rounds the first or second of the two rows that this thread shares with three others. The four trade pairs, so that
+// each can call store(column, 16 bytes from there on). Whole warps call it.
+template <Half T, int width, class Store>
+__device__ inline void store_row(const Accumulator<width>& from, int row, Store store) {
   const int lane = threadIdx.x % 4;
 #pragma unroll
   for (int column = 0; column < width; column += 32) {
@@ -117,7 +117,7 @@ __device__ inline void store_row(const Accumulator<width>& from, int row, T* to,
     };
     trade(1, pairs[0], pairs[1]), trade(1, pairs[2], pairs[3]);
     trade(2, pairs[0], pairs[2]), trade(2, pairs[1], pairs[3]);
-    if (wanted) *reinterpret_cast<uint4*>(to + column + 8 * lane) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    store(column + 8 * lane, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
   }
 }
 

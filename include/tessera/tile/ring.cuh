@@ -19,10 +19,10 @@ struct Cursor {
 template <int num_stages>
 class Ring {
  public:
-  // `num_readers` arrivals, one from each reading warp, free a stage.
-  __device__ void init(int num_readers) {
+  // `num_readers` arrivals, one from each reading warp, free a stage, and `num_writers` fill it.
+  __device__ void init(int num_readers, int num_writers = 1) {
     for (int stage = 0; stage < num_stages; ++stage) {
-      full_[stage].init(1);
+      full_[stage].init(num_writers);
       empty_[stage].init(num_readers);
     }
   }
@@ -34,7 +34,7 @@ class Ring {
     return stage;
   }
 
-  // The same, for a producer whose bytes another announces.
+  // The same, for a producer whose bytes another announces, or that stores and then arrives on `full(stage)` itself.
   __device__ int wait_until_free(Cursor<num_stages>& cursor) {
     const int stage = cursor.stage;
     empty_[stage].wait(cursor.parity ^ 1);

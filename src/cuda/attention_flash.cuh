@@ -1,0 +1,342 @@
+// Flash attention over pages with wgmma, for prefill and for decode over a 16-bit cache. Persistent blocks walk the
+// lists that `prepare` made: producer warps load queries, keys and values, and each consumer warpgroup overlaps the
+// softmax of one block of keys with the product of the block before.
+#pragma once
+
+#include "cuda/attention_widen.cuh"
+#include "tessera/tile/arch/hopper.h"
+
+namespace tessera::cuda {
+
+struct FlashMaps {
+  CUtensorMap queries, granules, strips;
+};
+
+enum class FlashJob : uint8_t { decode, prefill, prefill_codes };
+
+template <Half T, int head_size, FlashJob job>
+struct FlashAttention {
+  static constexpr bool decode = job == FlashJob::decode;
+  static constexpr bool widens = job == FlashJob::prefill_codes;
+  static constexpr int num_consumers = decode ? 1 : prefill_warpgroups;
+  static constexpr int consumer_threads = num_consumers * warpgroup_threads;
+  // Registers move between whole warpgroups, and only prefill needs them moved.
+  static constexpr int threads = consumer_threads + (decode ? 2 * warp_threads : warpgroup_threads);
+  static constexpr int producer_registers = widens ? 72 : 40;
+  static constexpr int consumer_registers = widens ? 216 : 232;
+  static constexpr int blocks_per_sm = decode ? decode_blocks_per_sm(head_size) : 1;
+  static constexpr int block_keys = decode || head_size == 256 ? 64 : 128;
+  static constexpr int num_panels = head_size / 64;
+
+  using QueryTile = SharedTile<T, query_rows, head_size>;
+  using KeyTile = SharedTile<T, block_keys, head_size>;
+  using KeyWidener = Widener<T, block_keys, head_size>;
+  static constexpr int ring_kilobytes = !widens ? 160 / blocks_per_sm : head_size == 256 ? 96 : 128;
+  static constexpr int num_stages = ring_kilobytes * 1024 / sizeof(KeyTile);
+  static constexpr int num_query_stages = decode || head_size > (widens ? 64 : 128) ? 1 : 2;
+
+  struct Shared {
+    QueryTile queries[num_query_stages][num_consumers];
+    KeyTile stages[num_stages];  // in the order of use: K0, then K1 and V0, K2 and V1, ..., then the last V
+    std::conditional_t<widens, typename KeyWidener::Shared, char> wideners[4];
+    Ring<num_query_stages> query_ring;
+    Ring<num_stages> ring;
+    bool merges;
+  };
+  static_assert(sizeof(Shared) <= (blocks_per_sm == 2 ? half_sm_shared_bytes : max_shared_bytes));
+
+  __device__ static int tile_tokens(const AttentionParameters& p) {
+    return p.op.batch.single_tokens ? 1 : p.tiling.tokens;
+  }
+
+  __device__ static void load_queries(const AttentionParameters& p, const FlashMaps& maps, Shared& shared,
+                                      const AttentionTask& task, Cursor<num_query_stages>& cursor) {
+    wait_for_previous_kernel();
+    const int tokens = tile_tokens(p);
+    const int stage =
+        shared.query_ring.acquire(cursor, num_consumers * tokens * p.tiling.heads * head_size * sizeof(T));
+    for (int consumer = 0; consumer < num_consumers; ++consumer) {
+      for (int panel = 0; panel < num_panels; ++panel) {
+        tma_load(shared.queries[stage][consumer].box(0, panel), maps.queries,
+                 {panel * 64, task.first_head, task.first_token + consumer * tokens}, shared.query_ring.full(stage));
+      }
+    }
+  }
+
+  __device__ static void load_keys_and_values(const AttentionParameters& p, const FlashMaps& maps, Shared& shared) {
+    prefetch_map(maps.granules);
+    prefetch_map(maps.strips);
+    Cursor<num_stages> cursor;
+    const int num_kv = p.op.heads.num_kv, page_size = p.op.batch.page_size;
+    for_each_task<decode>(p, [&](const AttentionTask& task) {
+      const auto load = [&](int first_key, int kv_index) {
+        const int count = min(block_keys, round_up(task.num_keys - first_key, strip_keys));
+        int rows[block_keys / key_granule];
+#pragma unroll
+        for (int i = 0; i < block_keys / key_granule; ++i) {
+          const int key = first_key + i * key_granule;
+          const int page = i * key_granule < count ? task.page_of(p.op, key) : 0;
+          rows[i] = kv_row(page, kv_index, num_kv, page_size) + key % page_size;
+        }
+        task.wait_for_keys(first_key + block_keys);
+        const int stage = shared.ring.acquire(cursor, count * head_size * sizeof(T));
+        const auto load_box = [&](const CUtensorMap& map, int key, int row) {
+#pragma unroll
+          for (int panel = 0; panel < num_panels; ++panel) {
+            tma_load(shared.stages[stage].box(key, panel), map, {panel * 64, row, 0}, shared.ring.full(stage),
+                     decode ? Reuse::once : Reuse::normal);
+          }
+        };
+#pragma unroll
+        for (int i = 0; i < block_keys / key_granule; ++i) {
+          const int first = i * key_granule;
+          if (first + key_granule <= count) {
+            load_box(maps.granules, first, rows[i]);
+          } else {
+#pragma unroll 1
+            for (int key = first; key < count; key += strip_keys) load_box(maps.strips, key, rows[i] + key - first);
+          }
+        }
+      };
+      int key = task.first_key;
+      load(key, task.kv_head);
+      for (; key + block_keys < task.end_key; key += block_keys) {
+        load(key + block_keys, task.kv_head);
+        load(key, num_kv + task.kv_head);
+      }
+      load(key, num_kv + task.kv_head);
+    });
+  }
+
+  // All four producer warps widen, and the first also loads the queries.
+  __device__ static void widen_keys_and_values(const AttentionParameters& p, const FlashMaps& maps, Shared& shared,
+                                               int warp) {
+    KeyWidener widener(p, shared.wideners[warp], warp);
+    Cursor<num_query_stages> query_cursor;
+    Cursor<num_stages> cursor;
+    for_each_task<false>(p, [&](const AttentionTask& task) {
+      const int num_tiles = 2 * ceil_div(task.end_key - task.first_key, block_keys);
+#pragma unroll 1
+      for (int tile = -KeyWidener::lookahead; tile < num_tiles; ++tile) {
+        if (const int ahead = tile + KeyWidener::lookahead; ahead < num_tiles) {
+          const bool is_value = ahead == num_tiles - 1 || (ahead > 0 && ahead % 2 == 0);
+          widener.fetch(task, task.first_key + (is_value ? ahead - 1 : ahead + 1) / 2 * block_keys, is_value);
+        }
+        if (tile < 0) continue;
+        const int stage = shared.ring.wait_until_free(cursor);
+        widener.widen(shared.stages[stage]);
+        if (threadIdx.x % warp_threads == 0) {
+          shared.ring.full(stage).arrive();
+          if (warp == 0 && tile == 0) load_queries(p, maps, shared, task, query_cursor);
+        }
+        __syncwarp();
+      }
+    });
+  }
+
+  __device__ static void produce(const AttentionParameters& p, const FlashMaps& maps, Shared& shared, int warp) {
+    if constexpr (widens) {
+      widen_keys_and_values(p, maps, shared, warp);
+    } else if (warp == 0 && elect_one()) {
+      load_keys_and_values(p, maps, shared);
+    } else if (warp == 1 && elect_one()) {
+      prefetch_map(maps.queries);
+      Cursor<num_query_stages> cursor;
+      for_each_task<decode>(p, [&](const AttentionTask& task) { load_queries(p, maps, shared, task, cursor); });
+    }
+    // Even with nothing to do, so that the end of this kernel implies the end of the one before.
+    if (blockIdx.x == 0) wait_for_previous_kernel();
+  }
+
+  // Rows past the sequence's end hold anything, and a weight of 0 does not cancel a NaN.
+  __device__ static void clear_unwritten(KeyTile& values, int first_row, int consumer) {
+#pragma unroll 1
+    for (int piece = first_row * 8 + threadIdx.x % warpgroup_threads; piece < block_keys * 8;
+         piece += warpgroup_threads) {
+#pragma unroll
+      for (int panel = 0; panel < num_panels; ++panel) reinterpret_cast<uint4*>(values.box(0, panel))[piece] = {};
+    }
+    fence_async_proxy();
+    sync_threads(1 + consumer, warpgroup_threads);
+  }
+
+  __device__ static void consume(const AttentionParameters& p, Shared& shared, int consumer) {
+    const int first_row = accumulator_coord(threadIdx.x % warpgroup_threads, 0).row;
+    const QueryRow rows[2] = {QueryRow::of(p.tiling, first_row), QueryRow::of(p.tiling, first_row + 8)};
+    const int skipped = consumer * p.tiling.tokens;
+    Cursor<num_query_stages> query_cursor;
+    Cursor<num_stages> cursor;
+
+    // Two warpgroups take turns at the tensor cores, so that one's softmax runs under the other's products.
+    const auto take_turn = [&] {
+      if constexpr (num_consumers == 2) sync_threads(3 + consumer, consumer_threads);
+    };
+    const auto pass_turn = [&] {
+      if constexpr (num_consumers == 2) arrive_threads(4 - consumer, consumer_threads);
+    };
+    if (consumer == 1) pass_turn();
+
+    for_each_task<decode>(p, [&](const AttentionTask& task) {
+      Accumulator<block_keys> scores;
+      Accumulator<head_size> output;
+      RegisterTile<T, block_keys> weights;
+      OnlineSoftmax softmax(p.scale);
+
+      const int queries = shared.query_ring.receive(query_cursor);
+      const auto start_scores = [&](int stage) {
+        start_product_transposed(scores, shared.queries[queries][consumer], shared.stages[stage], false);
+      };
+      const auto weigh_scores = [&](int first_key, int stage) {
+        shared.ring.release(stage);
+        if (first_key + block_keys >= task.end_key) shared.query_ring.release(queries);
+        edit_scores(p, task, skipped, rows, first_key, scores);
+        softmax.weigh(scores);
+      };
+
+      int key = task.first_key;
+      int keys = shared.ring.receive(cursor);
+      start_scores(keys);
+      finish_product<0>(scores);
+      weigh_scores(key, keys);
+      weights.assign(scores);
+#pragma unroll
+      for (int i = 0; i < output.count; ++i) output.values[i] = 0;
+
+      while (key + block_keys < task.end_key) {
+        key += block_keys;
+        keys = shared.ring.receive(cursor);
+        take_turn();
+        start_scores(keys);
+        const int values = shared.ring.receive(cursor);
+        start_product(output, weights, shared.stages[values], true);
+        pass_turn();
+        finish_product<1>(scores);
+        weigh_scores(key, keys);
+        finish_product<0>(output);
+        shared.ring.release(values);
+        softmax.correct(output);
+        weights.assign(scores);
+      }
+
+      const int values = shared.ring.receive(cursor);
+      if (key + block_keys > task.num_keys) clear_unwritten(shared.stages[values], task.num_keys - key, consumer);
+      start_product(output, weights, shared.stages[values], true);
+      finish_product<0>(output);
+      shared.ring.release(values);
+      softmax.normalise(output, p.value_scale);
+
+      if (decode && task.num_splits > 1) {
+        store_partial(p, task, output, softmax);
+        merge_splits<head_size>(p, task, shared.merges);
+      } else if (p.codes == InputCodes::none) {
+        store<InputCodes::none>(p, task, skipped, rows, output);
+      } else if (p.codes == InputCodes::fp8) {  // choosing for each element instead would spill
+        store<InputCodes::fp8>(p, task, skipped, rows, output);
+      } else {
+        store<InputCodes::int8>(p, task, skipped, rows, output);
+      }
+    });
+    if (consumer == 0) take_turn();
+  }
+
+  template <InputCodes codes>
+  __device__ static void store(const AttentionParameters& p, const AttentionTask& task, int skipped,
+                               const QueryRow (&rows)[2], const Accumulator<head_size>& output) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const QueryRow row{skipped + rows[i].token, rows[i].head};
+      const int size = p.op.heads.size, num_columns = rows[i].token < p.tiling.tokens && row.in(task) ? size : 0;
+      const int token = task.first_token + row.token, first_column = (task.first_head + row.head) * size;
+      T* plain = row_of<T>(p.op.out, token) + first_column;
+      uint8_t* copy = row_of<uint8_t>(p.op.quantized.codes, token) + first_column;
+      store_row<T>(output, i, [&](int column, uint4 pairs) {
+        if (column >= num_columns) return;
+        if (codes == InputCodes::none || p.op.out.data != nullptr) *reinterpret_cast<uint4*>(plain + column) = pairs;
+        if (codes == InputCodes::none) return;
+        *reinterpret_cast<uint2*>(copy + column) = {output_codes<T>(p, codes, pairs.x, pairs.y),
+                                                    output_codes<T>(p, codes, pairs.z, pairs.w)};
+      });
+    }
+  }
+
+  __device__ static void store_partial(const AttentionParameters& p, const AttentionTask& task,
+                                       const Accumulator<head_size>& output, const OnlineSoftmax& softmax) {
+    const Coord corner = accumulator_coord(threadIdx.x, 0);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (corner.row + 8 * row >= task.num_tokens * p.tiling.heads) continue;
+      const int at = partial_row(p, task, task.split, corner.row + 8 * row);
+      if (corner.column == 0) p.work.partial_weights[at] = softmax.log2_denominator(row);
+      float* to = p.work.partial_outputs + at * head_size + corner.column;
+#pragma unroll
+      for (int i = 0; i < output.count; i += 4) {
+        *reinterpret_cast<float2*>(to + i / 4 * 8) = {output.values[i + 2 * row], output.values[i + 2 * row + 1]};
+      }
+    }
+  }
+};
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::threads, Kernel::blocks_per_sm)
+    flash_attention_kernel(const __grid_constant__ FlashMaps maps, const __grid_constant__ AttentionParameters p) {
+  extern __shared__ __align__(1024) unsigned char memory[];
+  auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
+  constexpr int consumer_warps = Kernel::consumer_threads / warp_threads;
+  const int warp = warp_index();
+
+  allow_next_kernel();
+  if (threadIdx.x == 0) {
+    shared.query_ring.init(consumer_warps);
+    shared.ring.init(consumer_warps, Kernel::widens ? 4 : 1);
+    if constexpr (Kernel::widens) {
+      for (auto& widener : shared.wideners) widener.ring.init(1);
+    }
+    publish_barriers();
+  }
+  __syncthreads();
+
+  if (warp >= consumer_warps) {
+    if constexpr (!Kernel::decode) shrink_registers<Kernel::producer_registers>();
+    Kernel::produce(p, maps, shared, warp - consumer_warps);
+  } else {
+    if constexpr (!Kernel::decode) grow_registers<Kernel::consumer_registers>();
+    Kernel::consume(p, shared, warp / 4);
+  }
+}
+
+template <class Kernel>
+void enqueue_flash_kernel(Queue& queue, const AttentionParameters& p) {
+  const char* doing = "computing attention";
+  const Attention& op = p.op;
+  const int32_t size = op.heads.size;
+  // Boxes that reach past a head's size are filled with zeros.
+  FlashMaps maps{};
+  check(encode_tensor_map(maps.queries, {op.qkv.data,
+                                         {size, op.heads.num_query, op.batch.num_tokens},
+                                         {size, op.qkv.stride},
+                                         {64, p.tiling.heads, op.batch.single_tokens ? 1 : p.tiling.tokens}}),
+        doing);
+  if (!Kernel::widens) {
+    const int64_t num_rows = kv_row(op.cache.num_pages, 0, op.heads.num_kv, op.batch.page_size);
+    check(encode_tensor_map(maps.granules, matrix_shape(op.cache.data, num_rows, size, size, key_granule, 64)), doing);
+    check(encode_tensor_map(maps.strips, matrix_shape(op.cache.data, num_rows, size, size, strip_keys, 64)), doing);
+  }
+  const int max_tasks = p.work.max_prefills(op.batch.num_tokens, op.batch.num_slices) * p.tiling.num_parts;
+  const int num_blocks =
+      Kernel::decode ? p.work.decode_shares * p.tiling.num_parts : std::min(max_tasks, queue.num_sms());
+  enqueue(queue, doing, flash_attention_kernel<Kernel>,
+          {.grid = dim3(num_blocks), .threads = Kernel::threads, .shared_bytes = sizeof(typename Kernel::Shared)}, maps,
+          p);
+}
+
+template <Half T>
+void enqueue_flash_attention(Queue& queue, const AttentionParameters& p, bool decode) {
+  with_head_size(p.op.heads, [&]<int size> {
+    if (decode) return enqueue_flash_kernel<FlashAttention<T, size, FlashJob::decode>>(queue, p);
+    if (size_of(p.op.cache.dtype) == 2)
+      return enqueue_flash_kernel<FlashAttention<T, size, FlashJob::prefill>>(queue, p);
+    enqueue_flash_kernel<FlashAttention<T, size, FlashJob::prefill_codes>>(queue, p);
+  });
+}
+
+}  // namespace tessera::cuda
