@@ -84,7 +84,7 @@ struct Engine::State {
             .max_context = limits.max_context,
             .model_context = model.spec.max_context,
             .max_prompt_tokens = model.spec.two_positions ? std::optional(limits.max_tokens) : std::nullopt,
-            .max_beam_width = std::min(max_beam_width, limits.max_slices)};
+            .max_beam_width = std::min(widest_search, limits.max_slices)};
   }
 
   Arrival take_apart(GenerationRequest request, const std::shared_ptr<EventQueue>& events);
@@ -94,7 +94,7 @@ struct Engine::State {
   std::optional<DraftModel> draft_model;
   std::vector<std::string> adapter_names;
   AdapterUse plain;
-  int32_t max_beam_width = 0;
+  int32_t widest_search = 0;
   std::optional<StepLoop> loop;
   std::atomic<uint64_t> seed_counter = entropy();
 };
@@ -172,7 +172,7 @@ Engine::Engine(const std::filesystem::path& model_folder, const EngineOptions& o
     state_->draft_model.emplace(*draft.runner, scheduling, draft.spec.vocab_size);
   }
   for (const AdapterOption& adapter : options.adapters) state_->adapter_names.push_back(adapter.name);
-  state_->max_beam_width = options.max_beam_width.value_or(max_beam_width);
+  state_->widest_search = options.max_beam_width.value_or(max_beam_width);
 
   const SpeculationOptions speculation{.ngrams = options.draft == ngram_drafts,
                                        .model = files.draft ? &*state_->draft_model : nullptr,

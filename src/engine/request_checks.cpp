@@ -103,6 +103,9 @@ void check_prompt(const GenerationRequest& request, const RequestLimits& limits)
         "raise --max-step-tokens.",
         size, *limits.max_prompt_tokens);
   }
+  if (limits.max_prompt_tokens && size < 2) {
+    fail("the prompt has one token, but this model's positions need two. End it with [gMASK] and <sop>.");
+  }
   check_ids("the prompt", request.prompt, limits.vocab_size + limits.num_virtual_tokens);
   if (request.prompt_logprobs && num_added < limits.num_virtual_tokens) {
     fail("prompt_logprobs cannot score the virtual tokens in this prompt. Leave them out: the adapter adds its own.");

@@ -12,7 +12,7 @@ struct RequestLimits {
   int32_t num_virtual_tokens = 0;  // of the request's adapter
   int32_t max_context = 0;
   int32_t model_context = 0;
-  std::optional<int32_t> max_prompt_tokens;  // if the model's prompts must fit one step
+  std::optional<int32_t> max_prompt_tokens;  // set if the model has two positions: its prompts fit a step
   int32_t max_beam_width = 0;
 };
 

@@ -54,7 +54,9 @@ void Speculator::remove(SequenceId id) {
 }
 
 int32_t Speculator::drafts_per_sequence() const {
-  return std::min(options_.max_drafts, options_.max_step_tokens / std::max(1, scheduler_.num_running()) - 1);
+  const int32_t num_running = std::max(1, scheduler_.num_running());
+  return std::min(options_.max_drafts,
+                  std::min(options_.max_step_tokens - num_running, scheduler_.max_drafts()) / num_running);
 }
 
 void Speculator::propose() {

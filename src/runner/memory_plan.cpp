@@ -138,8 +138,8 @@ class Planner {
         pages_for(options_.kv_tokens.value_or(context)) > max_index / options_.page_size) {
       fail(
           "{} sequences of {} tokens in pages of {} are more than a step can describe. Lower --max-batch or "
-          "--max-context, or raise --page-size.",
-          options_.max_batch, context, options_.page_size);
+          "--max-context{}, or raise --page-size.",
+          options_.max_batch, context, options_.page_size, options_.kv_tokens ? " and --kv-tokens" : "");
     }
   }
 

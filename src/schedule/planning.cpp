@@ -31,13 +31,17 @@ int32_t earliest_position(const Sequence& sequence, int32_t begin) { return std:
 
 }  // namespace
 
+// What is left when every sequence that could run has a token and a row of logits.
+int32_t Scheduler::max_drafts() const {
+  const StepLimits& limits = options_.limits;
+  return std::min(limits.max_samples, limits.max_tokens) -
+         static_cast<int32_t>(std::min<size_t>(running_.size() + waiting_.size(), limits.max_slices));
+}
+
 const StepPlan& Scheduler::plan() {
   clear(plan_);
   num_planned_decodes_ = 0;
-  // Drafts get only what is left when every sequence that could run has a token and a row of logits.
-  const StepLimits& limits = options_.limits;
-  num_spare_rows_ = std::min(limits.max_samples, limits.max_tokens) -
-                    static_cast<int32_t>(std::min<size_t>(running_.size() + waiting_.size(), limits.max_slices));
+  num_spare_rows_ = max_drafts();
   if (options_.short_context > 0) restart_outgrown();
 
   OutstandingStep step{.index = counters_.num_steps};

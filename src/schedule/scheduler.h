@@ -83,6 +83,8 @@ class Scheduler {
 
   int32_t num_waiting() const { return static_cast<int32_t>(by_id_.size() - running_.size()); }
   int32_t num_running() const { return static_cast<int32_t>(running_.size()); }
+  // How many drafts the next plan has room for in all.
+  int32_t max_drafts() const;
   int32_t num_used_pages() const { return options_.num_pages - pages_.num_available(); }
   // How many of the newest plan's slices compute nothing but their sequence's newest output token, and its drafts.
   int32_t num_planned_decodes() const { return num_planned_decodes_; }

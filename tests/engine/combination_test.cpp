@@ -225,6 +225,28 @@ class InvariantFeatures : public Features {
     return requests;
   }
 
+  // One of each way to decode, with no adapter.
+  static Requests one_of_each() {
+    Requests requests = crossed_requests();
+    std::erase_if(requests, [](const GenerationRequest& each) { return !each.adapter.empty(); });
+    for (GenerationRequest& request : requests) request.logprobs = 1;
+    return requests;
+  }
+
+  // Twice, so that the second time finds what the first has cached.
+  void expect_as_alone_when_crowded(int32_t max_step_tokens, int64_t kv_tokens) {
+    options.page_size = 4;
+    Requests requests = one_of_each();
+    const auto alone = run_alone(requests);
+    options.draft = "ngram";
+    options.max_step_tokens = max_step_tokens;
+    options.kv_tokens = kv_tokens;
+    EXPECT_EQ(numbers_of(generate(start(), requests)), alone);
+    EXPECT_EQ(numbers_of(generate(engine(), requests)), alone);
+    EXPECT_GT(engine().statistics().num_preemptions, 0);
+    EXPECT_TRUE(every_page_returns(engine()));
+  }
+
   // Runs each request alone on a cold engine with no drafts, and makes its guess nearly right.
   std::vector<std::vector<float>> run_alone(Requests& requests) {
     std::vector<std::vector<float>> numbers;
@@ -262,6 +284,45 @@ TEST_P(InvariantFeatures, EveryPairGivesWhatEachRequestGivesAloneOnAColdEngine) 
       EXPECT_TRUE(every_page_returns(engine()));
     }
   }
+}
+
+TEST_P(InvariantFeatures, LayersWithAndWithoutAWindowShareAQuantizedCache) {
+  use_model(
+      {.num_layers = 3,
+       .family = R"("model_type": "gemma3_text", "head_dim": 64, "sliding_window": 10, "sliding_window_pattern": 2)"});
+  options.kv_dtype = "int8";
+  expect_as_alone_when_crowded(16, 48);
+  EXPECT_EQ(engine().memory_plan().group_windows, (Tokens{0, 10, 10}));
+  EXPECT_GT(engine().statistics().num_cached_tokens, 0);
+}
+
+TEST_P(InvariantFeatures, SequencesCrossTheShortContextEachAtItsOwnTime) {
+  std::string ones = "1", fours = "4";
+  for (int i = 1; i < 32; ++i) ones += ",1", fours += ",4";
+  use_model({.family = format_text(R"("model_type": "phi3", "original_max_position_embeddings": 28,
+      "rope_scaling": {{"type": "longrope", "short_factor": [{}], "long_factor": [{}]}})",
+                                   ones, fours)});
+  expect_as_alone_when_crowded(16, 96);
+
+  // Past the boundary, a token is what it would be after one long prompt.
+  GenerationRequest request = sampled(25, 1, 6);
+  request.logprobs = 0;
+  const Answer grown = generate(engine(), {request})[0];
+  request.prompt.insert(request.prompt.end(), grown.tokens.begin(), grown.tokens.end());
+  request.prompt_logprobs = 0;
+  const std::vector<TokenScores> as_prompt = generate(engine(), {request})[0].prompt_scores;
+  for (int i = 0; i < 6; ++i) EXPECT_EQ(grown.scores[i].logprob == as_prompt[24 + i].logprob, 25 + i > 28) << i;
+}
+
+TEST_P(InvariantFeatures, PromptsWhoseTokensSeeEachOtherRunWholeAndShareNothing) {
+  use_model(
+      {.family =
+           R"("model_type": "chatglm", "position_encoding_2d": true, "num_layers": 2, "inner_hidden_size": 256)"});
+  expect_as_alone_when_crowded(33, 96);
+  EXPECT_EQ(engine().statistics().num_cached_tokens, 0);
+  for (const int32_t size : {1, 34}) EXPECT_THROW(engine().validate(greedy(size, 1, 1)), Error);
+  options.attention_window = 8;
+  EXPECT_THROW(start(), Error);
 }
 
 TEST_P(InvariantFeatures, DraftModelThatIsTheModelIsAlwaysRightAtAnyTemperature) {

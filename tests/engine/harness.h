@@ -167,17 +167,18 @@ class OnAnyDevice : public testing::TestWithParam<std::string> {
     engine_.reset();
     const bool is_fake = GetParam() == "fake_gpu";
     if (!is_fake) options.device = GetParam();
-    return engine_.emplace(model_.folder(), options, is_fake ? std::make_unique<FakeGpu>() : nullptr);
+    return engine_.emplace(model_->folder(), options, is_fake ? std::make_unique<FakeGpu>() : nullptr);
   }
 
-  std::string model_folder() const { return model_.folder(); }
+  void use_model(const TinyConfig& config) { model_.emplace(config); }
+  std::string model_folder() const { return model_->folder(); }
   Engine& engine() { return *engine_; }
   void stop() { engine_.reset(); }
 
   EngineOptions options = tiny_options();
 
  private:
-  TinyModel model_;
+  std::optional<TinyModel> model_{std::in_place};
   std::optional<Engine> engine_;
 };
 

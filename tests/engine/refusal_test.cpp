@@ -42,7 +42,7 @@ TEST(EngineOptions, OutOfRangeOptionIsRefusedByName) {
       {"--memory-fraction is nan", {.memory_fraction = nan}},
       {"--page-size is 0", {.page_size = 0}},
       {"--threads is 0", {.threads = 0}},
-      {"--quantize", {.quantize = "int3"}},
+      {"quantization mode", {.quantize = "int3"}},
       {"--kv-dtype is 'fp4'", {.kv_dtype = "fp4"}},
       {"--attention-window is 0", {.attention_window = 0}},
       {"--draft: ", {.device = "cpu", .draft = model.folder() / "nothing"}},

@@ -16,6 +16,7 @@ struct TinyConfig {
   int32_t num_layers = 2;
   std::string dtype = "bfloat16";
   int32_t vocab_size = 500;
+  std::string family = R"("model_type": "llama")";  // and any settings that only it has
 };
 
 class TinyModel {
@@ -23,12 +24,11 @@ class TinyModel {
   static constexpr int32_t vocab_size = 500;  // unless the config has more
 
   explicit TinyModel(const TinyConfig& config = {}) {
-    folder_.write(
-        "config.json",
-        format_text(R"({{"model_type": "llama", "vocab_size": {}, "hidden_size": 256, "intermediate_size": 256,
+    folder_.write("config.json",
+                  format_text(R"({{{}, "vocab_size": {}, "hidden_size": 256, "intermediate_size": 256,
                            "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": {},
                            "num_hidden_layers": {}, "dtype": "{}"}})",
-                    config.vocab_size, config.max_context, config.num_layers, config.dtype));
+                              config.family, config.vocab_size, config.max_context, config.num_layers, config.dtype));
   }
 
   const std::filesystem::path& folder() const { return folder_.path(); }

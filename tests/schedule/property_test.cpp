@@ -160,6 +160,7 @@ class Simulation {
       return;  // it may have yet to fork
     } else if (action <= 3 && live_.size() < 12) {
       Request child = request;
+      child.is_paused = false;
       child.options.sampling.choice = ++last_id_;
       scheduler_.fork(id, last_id_, child.options.sampling);
       live_[last_id_] = child;

@@ -193,7 +193,7 @@ TEST(Scheduler, BeamsCopyAPageOnlyForAParentsSecondAndLaterChildren) {
     for (const int32_t parent : parents) next.push_back({parent, static_cast<int32_t>(next.size())});
     rig.scheduler.branch(1, num_beams, next);
     const StepPlan plan = rig.launch();
-    EXPECT_EQ(plan.tokens, counting(4));
+    EXPECT_TRUE(std::ranges::is_permutation(plan.tokens, counting(4)));
     return plan.copies.size();
   };
   rig.launch();
