@@ -158,8 +158,9 @@ def test_info_counts_every_published_config_or_names_what_it_lacks(tessera, buil
             assert result.returncode == 1 and REFUSED[folder.name] in result.stderr, (folder, result.stderr)
             continue
         assert result.returncode == 0, result.stderr
-        assert ("only its text model" in result.stderr) == ("vision_config" in config), folder
-        count = json.loads(result.stdout)["num_parameters"]
+        facts = json.loads(result.stdout)
+        assert ("only its text model" in facts.get("notice", "")) == ("vision_config" in config), folder
+        count = facts["num_parameters"]
         if config["model_type"] == "chatglm":
             assert count == count_as_glm(config), folder
         else:
