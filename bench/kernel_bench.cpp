@@ -57,7 +57,9 @@ std::vector<float> weight_row(const Weight& weight, int32_t output) {
     const float scale = how.input == InputCodes::none ? to_bf16_and_back(nearest.scale) : nearest.scale;
     for (float& value : group) {
       const uint8_t code = nearest_code(how.codes, nearest, value);
-      value = scale * (how.codes == Codes::fp8 ? decode_fp8(code) : static_cast<int8_t>(code) - nearest.zero_point);
+      const float zero = scale * nearest.zero_point;
+      value = scale * (how.codes == Codes::fp8 ? decode_fp8(code) : static_cast<int8_t>(code)) -
+              (how.input == InputCodes::none ? to_bf16_and_back(zero) : zero);
     }
   }
   if (how.input == InputCodes::none) std::ranges::transform(row, row.begin(), to_bf16_and_back);

@@ -24,11 +24,15 @@ std::string describe(const LinearCase& c) {
       static_cast<int>(c.activation), c.soft_cap, c.gated, c.fp32_out, describe(c.copy), num_experts_of(c));
 }
 
-// With 16-bit inputs, the GPU rounds the scale and then the element to that type.
+// With 16-bit inputs, the GPU rounds the scale and then the element to that type. For 4 bits in bf16 it
+// rounds the zero point times the scale too.
 float element_of(const Device& device, const Quantization& how, GroupScale group, uint8_t code) {
   const float number = how.codes == Codes::fp8 ? decode_fp8(code) : static_cast<int8_t>(code) - group.zero_point;
   if (!device.is_gpu() || how.input != InputCodes::none) return number * group.scale;
-  return rounded(number * rounded(group.scale, device.dtype()), device.dtype());
+  const float scale = rounded(group.scale, device.dtype());
+  if (how.codes != Codes::int4 || device.dtype() != DType::bf16) return rounded(number * scale, device.dtype());
+  const float zero = rounded(static_cast<float>(group.zero_point) * scale, DType::bf16);
+  return rounded(static_cast<float>(code) * scale - zero, DType::bf16);
 }
 
 // A row of inputs in the weight's order, as the back end multiplies them. With weight-only quantization in a 16-bit

@@ -38,10 +38,10 @@ __device__ inline uint32_t pack_int8(float a, float b, float c, float d) {
   return four;
 }
 
-// (bits & mask) | base in one instruction, which the compiler does not find when both are constants.
-__device__ inline uint32_t mask_onto(uint32_t bits, uint32_t mask, uint32_t base) {
+// (bits & mask) ^ flips in one instruction, which the compiler does not find when both are constants.
+__device__ inline uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flips) {
   uint32_t result;
-  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(base));
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flips));
   return result;
 }
 

@@ -15,8 +15,10 @@ struct GemmTerms {
 
 // One thread's share. It is fetched before the tile is multiplied, so that nothing waits for it. Each warp holds all
 // the input rows' scales, one in each lane for every 32.
-template <int rows, bool scaled>
+template <int rows, class Product>
 class TileTerms {
+  static constexpr bool scaled = sizeof(typename Product::Input) == 1;
+
  public:
   // The tile is one warpgroup's. `weight_scales` is for its 64 columns, and optional.
   __device__ TileTerms(const GemmTerms& terms, const GemmTile& tile, const float* weight_scales, bool gated,
@@ -68,7 +70,8 @@ class TileTerms {
         Sum sum = sums.values[begin * values.count + i];
         if constexpr (std::is_integral_v<Sum>) sum += zero;
         const float term = __int_as_float(__float_as_int(scaled ? weight_[i / 2 % 2] : bias_[i / 2 % 2]) + zero);
-        values.values[i] = scaled ? static_cast<float>(sum) * term : static_cast<float>(sum) + term;
+        values.values[i] =
+            scaled ? static_cast<float>(sum) * term : fmaf(static_cast<float>(sum), Product::sum_scale, term);
       }
 #pragma unroll
       for (int i = 0; i < (scaled ? num_inputs : 0); ++i) inputs[i] = inputs_[begin * num_inputs + i];

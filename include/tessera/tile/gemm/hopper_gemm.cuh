@@ -308,8 +308,8 @@ class HopperGemm {
     for_each_tile(p, shared, has_experts(p), [&](GemmTile tile) {
       tile.origin.column += consumer * mma_rows;
       wait_for_previous_kernel();
-      const TileTerms<config.rows, sizeof(typename Product::Input) == 1> terms(
-          p.problem.terms, tile, weight_scales(p, tile), out.gated, p.problem.terms.bias != nullptr && blockIdx.y == 0);
+      const TileTerms<config.rows, Product> terms(p.problem.terms, tile, weight_scales(p, tile), out.gated,
+                                                  p.problem.terms.bias != nullptr && blockIdx.y == 0);
       Accumulator<config.rows, typename Product::Sum> sums;
       Product::multiply(sums, feed);
 

@@ -1,5 +1,5 @@
 // The GEMM's inner loops, one for each way in which weights reach the tensor cores. Each `multiply` takes a tile's
-// stages from a feed and leaves their sum.
+// stages from a feed and leaves their sum, which is yet to be multiplied by `sum_scale`.
 #pragma once
 
 #include "tessera/tile/gemm/weight_blocks.h"
@@ -38,6 +38,7 @@ struct DirectProduct {
   using Input = T;
   using Sum = std::conditional_t<std::same_as<T, int8_t>, int32_t, float>;
   using Block = SharedBlock<kind, 0>;
+  static constexpr float sum_scale = 1;
 
   template <int rows, class Feed>
   __device__ static void multiply(Accumulator<rows, Sum>& sums, Feed& feed) {
@@ -62,15 +63,19 @@ struct WideningProduct {
   using Sum = float;
   using Block = SharedBlock<kind, 4>;
 
-  // A code is made a number by setting it as the last bits of this one: 128 or 1,024.
-  static constexpr uint32_t base = std::same_as<T, bf16> ? 0x43004300 : 0x64006400;
+  // Instructions are the limit, so a code is made a number by a mask alone. In bf16 it is then a subnormal, worth
+  // 2^-133 of itself, and the scale takes it to 2^-32 of the weight. fp16 has too little range for that: there the code
+  // is set as the last bits of 1,024.
+  static constexpr bool by_subnormals = std::same_as<T, bf16>;
+  static constexpr float sum_scale = by_subnormals ? 0x1p32f : 1;
 
-  // A block's 4 bytes for a group: its scale, and what to subtract from a code that has been made a number.
+  // A block's 4 bytes for a group: its scale, and what undoes its zero point. For 4 bits in bf16 that is added by the
+  // multiplication's own instruction, so it is rounded: exactly for the zero point 8, and else by 3% of a step at most.
   __device__ static uint32_t pack_scale(float scale, int zero_point) {
-    const int offset = std::same_as<T, fp16>       ? (kind == WeightKind::w4a16 ? 1024 : 1152)
-                       : kind == WeightKind::w4a16 ? 128
-                                                   : 0;
-    return pack<T>(scale, static_cast<float>(offset + zero_point));
+    const auto offset = static_cast<float>(kind == WeightKind::w8a16 ? zero_point + 128 : zero_point);
+    if constexpr (!by_subnormals) return pack<T>(scale, 1024 + offset);
+    scale = unpack<T>(pack<T>(scale, 0)).x;
+    return pack<T>(scale * 0x1p101f, kind == WeightKind::w8a16 ? offset * 0x1p-133f : -offset * scale * 0x1p-32f);
   }
 
   template <int rows, class Feed>
@@ -97,18 +102,23 @@ struct WideningProduct {
 
   __device__ static Pair as_pair(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
 
-  // From the codes at the bottom of each half of `codes`. Only the product with the scale rounds.
-  __device__ static uint32_t widen(uint32_t codes, uint32_t scale) {
-    Pair number;
-    if constexpr (kind == WeightKind::w4a16) {
-      number = as_pair(mask_onto(codes, 0x000f000f, base));
-    } else if constexpr (std::same_as<T, fp16>) {
-      number = as_pair((codes & 0x00ff00ff) ^ (base | 0x00800080));
+  // The weights of one register, from the codes at `place` in each half of a word. Two places share a shift.
+  __device__ static uint32_t widen(uint32_t word, int place, uint32_t group) {
+    const Pair both = as_pair(group), scale(both.x, both.x), zero(both.y, both.y);
+    constexpr uint32_t base = by_subnormals ? 0 : 0x64006400;
+    Pair weights;
+    if constexpr (kind == WeightKind::w8a16) {
+      weights = __hmul2(__hsub2(as_pair(mask_and_flip(word >> 8 * place, 0x00ff00ff, base | 0x00800080)), zero), scale);
+    } else if constexpr (by_subnormals) {
+      const Pair codes = as_pair(word >> place / 2 * 8 & (place % 2 == 0 ? 0x000f000f : 0x00f000f0));
+      weights = __hfma2(codes, place % 2 == 0 ? scale : __hmul2(scale, as_pair(0x3d803d80)), zero);  // a sixteenth
+    } else if (place % 2 == 0) {
+      weights = __hmul2(__hsub2(as_pair(mask_and_flip(word >> place / 2 * 8, 0x000f000f, base)), zero), scale);
     } else {
-      // bf16 has room for seven bits. The sign bit, in the same place, turns 128 into 256.
-      number = __hsub2(as_pair(mask_onto(codes, 0x007f007f, base)), as_pair(mask_onto(codes, 0x00800080, base)));
+      // Four bits higher, a code counts as itself in 64, which is 960 less.
+      const Pair numbers = as_pair(mask_and_flip(word >> place / 2 * 8, 0x00f000f0, 0x54005400));
+      weights = __hmul2(__hsub2(numbers, __hsub2(zero, as_pair(0x63806380))), scale);
     }
-    const Pair both = as_pair(scale), weights = __hmul2(__hsub2(number, Pair(both.y, both.y)), Pair(both.x, both.x));
     return reinterpret_cast<const uint32_t&>(weights);
   }
 
@@ -122,9 +132,9 @@ struct WideningProduct {
       const uint4 words = block.words(half * loads + load);
 #pragma unroll
       for (int i = 0; i < 2 * registers_per_word; ++i) {
-        const int index = load * 2 * registers_per_word + i, shift = i % registers_per_word * bits;
-        weights[2 * index] = widen((i < registers_per_word ? words.x : words.z) >> shift, scales[index / 4].x);
-        weights[2 * index + 1] = widen((i < registers_per_word ? words.y : words.w) >> shift, scales[index / 4].y);
+        const int index = load * 2 * registers_per_word + i, place = i % registers_per_word;
+        weights[2 * index] = widen((i < registers_per_word ? words.x : words.z), place, scales[index / 4].x);
+        weights[2 * index + 1] = widen((i < registers_per_word ? words.y : words.w), place, scales[index / 4].y);
       }
     }
   }
@@ -138,6 +148,7 @@ struct GroupedProduct {
   using Input = fp8;
   using Sum = float;
   using Block = SharedBlock<kind, 1>;
+  static constexpr float sum_scale = 1;
 
   // The bits of 0 to 15, read as fp8, are those numbers over 512. A zero point takes the scale's last four bits.
   __device__ static uint32_t pack_scale(float scale, int zero_point) {
@@ -172,7 +183,7 @@ struct GroupedProduct {
   // Each byte's code less the zero point, as a sign and a magnitude: exact.
   __device__ static uint32_t widen(uint32_t codes, uint32_t zero_points) {
     codes &= 0x0f0f0f0f;
-    return mask_onto(zero_points + 0x7f7f7f7f - codes, 0x80808080, __vabsdiffu4(codes, zero_points));
+    return mask_and_flip(zero_points + 0x7f7f7f7f - codes, 0x80808080, __vabsdiffu4(codes, zero_points));
   }
 
   __device__ static void widen_block(uint32_t (&weights)[16], const Block& block, uint2 scales) {
