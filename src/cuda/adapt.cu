@@ -45,8 +45,10 @@ struct Sums {
 #pragma unroll
       for (int group = 0; group < groups; ++group) {
         const uint4 right = columns[group];
-        warp_mma<T>(parts[half][group], {upper.x, upper.y}, {lower.x, lower.y}, {right.x, right.y});
-        warp_mma<T>(parts[half][group], {upper.z, upper.w}, {lower.z, lower.w}, {right.z, right.w});
+        float* sums = reinterpret_cast<float*>(&parts[half][group]);
+        const uint32_t left[8] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
+        warp_product<T>(sums, left, right.x, right.y);
+        warp_product<T>(sums, left + 4, right.z, right.w);
       }
     }
   }

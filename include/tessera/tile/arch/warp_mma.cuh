@@ -3,17 +3,26 @@
 
 #include <cstdint>
 
+#include "tessera/tile/arch/numeric.cuh"
 #include "tessera/tile/arch/sync.cuh"
 
 namespace tessera::tile::detail {
 
-// d[16][8] += a[16][16] * b[16][8], in fp16. `d` and `a` are four registers each, laid out as a warp's part of wgmma's.
+// d[16][8] += a[16][16] * b[16][8]. `d` and `a` are four registers each, laid out as a warp's part of wgmma's.
 // Lane l holds column l / 4 of b: rows 2 * (l % 4) and the next in `b0`, and those eight further down in `b1`.
+template <Half T = fp16>
 __device__ inline void warp_product(float* d, const uint32_t* a, uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
-      " {%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#define TESSERA_WARP_PRODUCT(type)                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::same_as<T, bf16>) {
+    TESSERA_WARP_PRODUCT("bf16");
+  } else {
+    TESSERA_WARP_PRODUCT("f16");
+  }
+#undef TESSERA_WARP_PRODUCT
 }
 
 // Loads four 8x8 matrices of 16-bit units. Lane 8i + j gives the address of row j of matrix i, and lane l receives
