@@ -33,11 +33,15 @@ void store_bytes(void* to, Ints values) {
 template <int Bits>
 Ints add_products(Ints sums, Ints codes, int32_t inputs) {
   const __m256i factors = _mm256_set1_epi32(inputs);
-  if (Bits == 4) return Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(codes), factors)));
-  const __m256i even =
-      _mm256_madd_epi16(__m256i(codes & 0x00ff00ff), _mm256_srai_epi16(_mm256_slli_epi16(factors, 8), 8));
-  const __m256i odd = _mm256_madd_epi16(_mm256_srli_epi16(__m256i(codes), 8), _mm256_srai_epi16(factors, 8));
-  return sums + (Ints(even) + Ints(odd));
+  if (Bits == 4) {
+    sums = Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(codes), factors)));
+  } else {
+    const __m256i even_factors = _mm256_srai_epi16(_mm256_slli_epi16(factors, 8), 8);
+    sums += Ints(_mm256_madd_epi16(__m256i(codes & 0x00ff00ff), even_factors));
+    sums += Ints(_mm256_madd_epi16(_mm256_srli_epi16(__m256i(codes), 8), _mm256_srai_epi16(factors, 8)));
+  }
+  asm volatile("" : "+x"(sums));  // or the compiler regroups a block's sums into more than the registers hold
+  return sums;
 }
 
 template <int Bits>
