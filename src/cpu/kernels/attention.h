@@ -100,7 +100,7 @@ class AttentionTile {
     for (int i = 0; i < run.count; ++i) {
       float pair[] = {op_.cache.key_scale, op_.cache.value_scale};
       if constexpr (std::is_same_v<T, int8_t>) {
-        const T* stored = run.here.scales + i * sizeof pair;
+        const std::byte* stored = run.here.scales + i * sizeof pair;
         __builtin_prefetch(stored + run.ahead);
         std::memcpy(pair, stored, sizeof pair);
       }

@@ -8,9 +8,9 @@ namespace {
 
 template <class T>
 struct HeadPage {
-  T* keys = nullptr;    // [head size][page_size]
-  T* values = nullptr;  // [page_size][head size]
-  T* scales = nullptr;  // in int8 only: [page_size][key, value] floats, of any alignment
+  T* keys = nullptr;            // [head size][page_size]
+  T* values = nullptr;          // [page_size][head size]
+  std::byte* scales = nullptr;  // in int8 only: [page_size][key, value] floats, of any alignment
 };
 
 // The pointers are to the token at `offset` in the page.
@@ -19,7 +19,8 @@ HeadPage<T> head_page(const KvLayer& cache, Heads heads, int page_size, int64_t 
   constexpr int scale_bytes = std::is_same_v<T, int8_t> ? 2 * sizeof(float) : 0;
   const int64_t elements = int64_t{page_size} * heads.size;
   T* keys = static_cast<T*>(cache.data) + (page * heads.num_kv + kv_head) * (2 * elements + page_size * scale_bytes);
-  return {keys + offset, keys + elements + offset * heads.size, keys + 2 * elements + offset * scale_bytes};
+  return {keys + offset, keys + elements + offset * heads.size,
+          reinterpret_cast<std::byte*>(keys + 2 * elements) + offset * scale_bytes};
 }
 
 // Calls `visit` with a value of the type that stores a cache's elements.
