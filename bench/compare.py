@@ -18,6 +18,8 @@ from typing import Any
 
 BENCH = Path(__file__).resolve().parent
 LLAMA_8B_LINEARS = {"qkv": (6144, 4096), "out": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
+LLAMA_8B_HEADS = (32, 8, 128)
+DECODES = [(64, 1, 2048), (1, 1, 32768)]
 # The type in which cuBLAS runs beside each of our modes.
 GEMM_PEERS = {
     "bf16": "bf16",
@@ -114,14 +116,36 @@ def gemm_rows(build: Path, mode: str) -> Iterable[Row]:
         yield f"M = {rows:,}", cublas_us(rows, GEMM_PEERS[mode]), sum(run["us"] for run in runs if run["rows"] == rows)
 
 
+def attention_us(build: Path, shape: tuple[int, int, int], heads: tuple[int, int, int], *cache: str) -> float:
+    [run] = json_lines(build / "attention_bench", "x".join(map(str, shape)), "x".join(map(str, heads)), *cache)
+    return float(run["us"])
+
+
 def attention_rows(build: Path) -> Iterable[Row]:
     from gpu_ceilings import attention_seconds
 
-    shapes = [(64, 128, 128), (8, 2048, 2048), (2, 8192, 8192), (1, 32768, 32768), (64, 1, 2048), (1, 1, 32768)]
-    runs = json_lines(build / "attention_bench", ",".join("x".join(map(str, shape)) for shape in shapes))
-    for (batch, queries, keys), run in zip(shapes, runs, strict=True):
-        name = f"{'Prefill' if queries > 1 else 'Decode'}, {batch} × {keys:,}"
-        yield name, attention_seconds(batch, queries, keys) * 1e6, run["us"]
+    prefills = [(64, 128, 128), (8, 2048, 2048), (2, 8192, 8192), (1, 32768, 32768)]
+    cases = [(shape, LLAMA_8B_HEADS) for shape in prefills + DECODES] + [
+        (shape, (16, 8, 256)) for shape in prefills[1:3]
+    ]
+    for (batch, queries, keys), heads in cases:
+        name = f"{'Prefill' if queries > 1 else 'Decode'}, {batch} × {keys:,}, head size {heads[2]}"
+        theirs = attention_seconds(batch, queries, keys, heads) * 1e6
+        yield name, theirs, attention_us(build, (batch, queries, keys), heads)
+
+
+def cache_rows(build: Path, bytes_per_second: float) -> Iterable[Row]:
+    """Decode attention beside the time that reading its keys and values takes."""
+    _, num_kv, size = LLAMA_8B_HEADS
+    for (batch, queries, keys), (cache, row_bytes) in itertools.product(
+        DECODES, (("bf16", 2 * size), ("fp8", size), ("int8", size + 4))
+    ):
+        reading = 2 * batch * keys * num_kv * row_bytes / bytes_per_second * 1e6
+        yield (
+            f"{batch} × {keys:,}, {cache}",
+            reading,
+            attention_us(build, (batch, queries, keys), LLAMA_8B_HEADS, cache),
+        )
 
 
 def cpu_rows(build: Path, shape: Path, llama_cpp: Path, threads: int) -> Iterable[Row]:
@@ -167,9 +191,8 @@ def main() -> None:
         raise SystemExit("error: PyTorch finds no GPU. For the CPU comparison, pass --llama-cpp.")
     from gpu_ceilings import read_bytes_per_second
 
-    print(
-        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {read_bytes_per_second() / 1e12:.2f} TB/s read"
-    )
+    bandwidth = read_bytes_per_second()
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {bandwidth / 1e12:.2f} TB/s read")
     parts, modes = options.only or ["steps", "gemm", "attention"], options.mode or list(GEMM_PEERS)
     if "steps" in parts:
         for shape, mode in itertools.product(options.shape or [large, small], ("bf16", "fp8")):
@@ -181,6 +204,7 @@ def main() -> None:
             print_table(f"The 8B model's four GEMMs, {mode}, µs", peer, gemm_rows(options.build, mode))
     if "attention" in parts:
         print_table("Attention, µs", "cuDNN or flash", attention_rows(options.build))
+        print_table("Decode attention, µs", "Reading the cache", cache_rows(options.build, bandwidth))
 
 
 if __name__ == "__main__":

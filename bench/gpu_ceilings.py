@@ -74,9 +74,10 @@ def gemm_seconds(rows: int, outputs: int, inputs: int, dtype: torch.dtype) -> fl
     return seconds_per_call([partial(multiply, x, weights[i % num_copies], scale) for i in range(num_calls)])
 
 
-def attention_seconds(batch: int, queries: int, keys: int) -> float:
-    """The faster library, on Llama 3.1 8B's heads: 32 query, 8 key and value, 128 wide. Causal for a prefill."""
-    shapes = ((batch, 32, queries, 128), (batch, 8, keys, 128), (batch, 8, keys, 128))
+def attention_seconds(batch: int, queries: int, keys: int, heads: tuple[int, int, int]) -> float:
+    """The faster library. `heads` is the number of query heads, of KV heads, and their size. Causal for a prefill."""
+    num_query, num_kv, size = heads
+    shapes = ((batch, num_query, queries, size), (batch, num_kv, keys, size), (batch, num_kv, keys, size))
     attend = partial(F.scaled_dot_product_attention, is_causal=queries > 1, enable_gqa=True)
     calls = [partial(attend, *(random_bf16(*shape) for shape in shapes)) for _ in range(8)]
     times = []
