@@ -18,13 +18,13 @@ struct StepCost {
 constexpr StepCost step_cost(WeightKind kind) {
   switch (kind) {
     case WeightKind::fp8_groups:
-      return {0.729, 0.011};
+      return {0.697, 0.021};
     case WeightKind::w8a16:
-      return {1.241, 0.132};
+      return {1.528, 0.105};
     case WeightKind::w4a16:
-      return {1.452, 0.119};
+      return {1.649, 0.061};
     case WeightKind::w4a8:
-      return {0.953, 0.084};
+      return {0.804, 0.076};
     default:
       return {};
   }
@@ -44,17 +44,18 @@ double estimate_us(int32_t num_rows, const BlockedWeight& weight, GemmConfig con
   const StepCost cost = step_cost(format.kind);
 
   const double multiply_us =
-      cost.multiplies * (0.489 * config.rows * config.columns / 32768 + 0.183 * (config.rows + config.columns) / 384) +
-      cost.warpgroup_us * (num_consumers + 0.25);
-  const double load_us = 0.17 * (rows * format.depth() * format.input_bytes() + num_consumers * format.bytes()) / 16384;
-  const double compute_us = num_rounds * num_steps * (std::max(multiply_us, load_us) + 0.02);
+      cost.multiplies * (0.431 * config.rows * config.columns / 32768 + 0.09 * (config.rows + config.columns) / 384) +
+      cost.warpgroup_us * (num_consumers + 0.344);
+  const double load_us = 0.11 * (rows * format.depth() * format.input_bytes() + num_consumers * format.bytes()) / 16384;
+  const double compute_us = num_rounds * num_steps * (std::max(multiply_us, load_us) + 0.023);
 
   const double idle_share = 1 - static_cast<double>(num_tiles) * num_splits / num_rounds / chip.num_sms();
   const double weight_bytes = static_cast<double>(weight.bytes()) * num_used / weight.num_experts;
-  const double memory_us = weight_bytes / chip.bytes_per_us * (1 + 0.029 * idle_share);
+  const double memory_us =
+      weight_bytes / chip.bytes_per_us * (1 + 0.117 * idle_share + (tiles_down > num_used ? 0.272 : 0));
 
   const double area = rows * config.columns / 32768.0;
-  const double finish_us = num_splits > 1 ? 0.586 + 4.771 * area + 0.08 * num_splits : 0.56 * area;
+  const double finish_us = num_splits > 1 ? 0.203 + 4.176 * area + 0.128 * num_splits : 0.8 * area;
   return std::hypot(compute_us, memory_us) + num_rounds * finish_us;
 }
 
