@@ -36,7 +36,14 @@ PROMPTS = [
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("model_id", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "model_id",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "openai-community/gpt2",
+        pytest.param("EleutherAI/pythia-70m", marks=pytest.mark.acceptance),
+    ],
+)
 def test_greedy_tokens_in_fp32_are_those_of_transformers(model_id, tessera):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_id, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
