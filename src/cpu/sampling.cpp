@@ -89,23 +89,6 @@ void score_row(const Score& op, int64_t row) {
 
 }  // namespace
 
-void SamplingBackend::add_to_logits(const AddToLogits& op) {
-  for (const LogitDelta& delta : std::span(op.deltas, op.num_deltas)) {
-    row_of(op.logits, delta.row)[delta.token] += delta.amount;
-  }
-}
-
-void SamplingBackend::mask_logits(const MaskLogits& op) {
-  const int32_t count = op.logits.num_columns;
-  for_each_row(pool(), op.num_masks, count, [&](int64_t index) {
-    const uint32_t* mask = op.masks + index * ceil_div(count, 32);
-    float* logits = row_of(op.logits, op.rows[index]);
-    for (int32_t id = 0; id < count; ++id) {
-      if ((mask[id / 32] >> id % 32 & 1) == 0 && std::isfinite(logits[id])) logits[id] = banned_logit;
-    }
-  });
-}
-
 void SamplingBackend::edit_logits(const EditLogits& op) {
   pool().run(op.num_edits, [&](int64_t index, int) { edit_row(op, op.edits[index]); });
 }

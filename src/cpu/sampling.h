@@ -8,8 +8,6 @@ namespace tessera::cpu {
 
 class SamplingBackend : public Backend {
  public:
-  void add_to_logits(const AddToLogits& op) final;
-  void mask_logits(const MaskLogits& op) final;
   void edit_logits(const EditLogits& op) final;
   void sample(const Sample& op) final;
   void find_candidates(const FindCandidates& op) final;

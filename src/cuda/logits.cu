@@ -18,19 +18,21 @@ struct LogSoftmax {
 };
 
 // Calls visit(place, rank) in thread 0 for the `count` largest logits. Each thread offers the best of its share, and
-// only the one whose offer was taken looks again.
+// the whole block searches the share whose offer was taken for its next.
 template <class Visit>
 __device__ void for_largest(const Logits& logits, int count, Visit visit) {
-  Rank offer = ~Rank{0}, taken = offer;
+  static_assert(max_vocab_size < logit_threads * logit_threads);
+  if (count == 0) return;
+  Rank offer = 0;
+  logits.for_each([&](int id, float x) { offer = max(offer, rank_of(x, id)); });
   for (int place = 0; place < count; ++place) {
-    if (offer == taken) {
-      offer = 0;
-      logits.for_each([&](int id, float x) {
-        if (const Rank rank = rank_of(x, id); rank < taken) offer = max(offer, rank);
-      });
-    }
-    taken = reduce_block(offer, Max{});
+    const Rank taken = reduce_block(offer, Max{});
     if (threadIdx.x == 0) visit(place, taken);
+    const int owner = id_of(taken) / 4 % logit_threads;
+    const int id = (threadIdx.x / 4 * logit_threads + owner) * 4 + threadIdx.x % 4;
+    const Rank rank = id < logits.size ? rank_of(logits.values[id], id) : 0;
+    const Rank next = reduce_block(rank < taken ? rank : 0, Max{});
+    if (threadIdx.x == owner) offer = next;
   }
 }
 

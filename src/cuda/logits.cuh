@@ -31,7 +31,7 @@ struct Logits {
   const float* values;
   int size;
 
-  // Calls visit(id, logit) for this thread's share of the row.
+  // Calls visit(id, logit) for this thread's share of the row: the ids for which id / 4 % logit_threads is its index.
   template <class Visit>
   __device__ void for_each(Visit visit) const {
 #pragma unroll 8
@@ -39,7 +39,9 @@ struct Logits {
       const float4 x = *reinterpret_cast<const float4*>(values + id);
       visit(id, x.x), visit(id + 1, x.y), visit(id + 2, x.z), visit(id + 3, x.w);
     }
-    if (const int id = size / 4 * 4 + threadIdx.x; id < size) visit(id, values[id]);
+    if (threadIdx.x != size / 4 % logit_threads) return;
+#pragma unroll 1
+    for (int id = size / 4 * 4; id < size; ++id) visit(id, values[id]);
   }
 };
 

@@ -4,9 +4,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "base/format.h"
-#include "base/portable.h"
-
 namespace tessera {
 namespace {
 
@@ -72,11 +69,10 @@ bool LogitEditor::is_needed(const GenerationRequest& request) {
   return !request.logit_bias.empty() || !request.embedding_bias.empty() || request.repetition_penalty != 1 ||
          request.presence_penalty != 0 || request.frequency_penalty != 0 || !request.bad_words.empty() ||
          request.no_repeat_ngram_size > 0 || request.min_tokens > 0 || request.top_p_decay != 1 ||
-         request.beam_width > 1 || request.constraint;
+         request.beam_width > 1;
 }
 
-LogitEditor::LogitEditor(const GenerationRequest& request, int32_t vocab_size)
-    : constraint_(request.constraint.get()), top_p_(request.top_p) {
+LogitEditor::LogitEditor(const GenerationRequest& request, int32_t vocab_size) : top_p_(request.top_p) {
   Rules rules{.vocab_size = vocab_size,
               .log_softmax = request.beam_width > 1,
               .bias_words = bias_words(request, vocab_size),
@@ -108,35 +104,19 @@ LogitEditor::LogitEditor(const GenerationRequest& request, int32_t vocab_size)
 }
 
 void LogitEditor::add_edits(int32_t row, RowEdits& edits, Tokens drafts) {
-  const size_t num_rows = edits.rows.size(), num_words = edits.words.size();
-  int32_t num_followed = 0;
-  try {
-    float top_p = top_p_;
-    add_row(row, top_p, edits);
-    for (const int32_t draft : drafts) {
-      if (constraint_ && !constraint_->accept(draft)) break;
-      count(draft, 1);
-      ++num_followed;
-      if (constraint_ && constraint_->is_finished()) break;
-      top_p = top_p_after(top_p, draft);
-      add_row(row + num_followed, top_p, edits);
-    }
-    if (constraint_ && num_followed > 0) constraint_->rollback(num_followed);
-  } catch (...) {
-    edits.rows.resize(num_rows);
-    edits.words.resize(num_words);
-    throw;
+  float top_p = top_p_;
+  add_row(row, top_p, edits);
+  for (const int32_t draft : drafts) {
+    count(draft, 1);
+    top_p = top_p_after(top_p, draft);
+    add_row(++row, top_p, edits);
   }
-  while (num_followed > 0) count(drafts[--num_followed], -1);
+  for (const int32_t draft : drafts) count(draft, -1);
 }
 
-bool LogitEditor::accept(int32_t token) {
+void LogitEditor::accept(int32_t token) {
   count(token, 1);
   top_p_ = top_p_after(top_p_, token);
-  if (!constraint_) return false;
-  // A forbidden token is drawn only when all are.
-  if (!constraint_->accept(token)) fail("none of the model's tokens can continue it. Loosen the format.");
-  return constraint_->is_finished();
 }
 
 void LogitEditor::Counts::add(int32_t id, int32_t change) {
@@ -151,7 +131,7 @@ void LogitEditor::Counts::add(int32_t id, int32_t change) {
   }
 }
 
-// A change of 1 appends an output token, and -1 takes the last one back.
+// A change of 1 appends an output token, and -1 takes one of the last back.
 void LogitEditor::count(int32_t token, int32_t change) {
   num_output_ += change;
   if (rules_->reads_history()) history_.resize(std::ssize(history_) + change, token);
@@ -190,12 +170,6 @@ void LogitEditor::add_row(int32_t row, float top_p, RowEdits& edits) {
     words.erase(std::unique(words.begin() + first_ban, words.end()), words.end());
   }
   edit.num_bans = static_cast<int32_t>(std::ssize(words) - first_ban);
-  if (constraint_) {
-    edit.num_mask_words = ceil_div(rules.vocab_size, 32);
-    words.resize(words.size() + edit.num_mask_words);
-    auto* end = reinterpret_cast<uint32_t*>(words.data() + words.size());
-    constraint_->fill_mask({end - edit.num_mask_words, end});
-  }
   if (edit.num_words() > 0 || rules.log_softmax || edit.top_p >= 0) edits.rows.push_back(edit);
 }
 

@@ -1,4 +1,4 @@
-// What one choice or beam does to its logits before each draw: its biases, penalties, bans and constraint.
+// What one choice or beam does to its logits before each draw: its biases, penalties and bans.
 #pragma once
 
 #include <memory>
@@ -21,26 +21,13 @@ class LogitEditor {
   LogitEditor(const GenerationRequest& request, int32_t vocab_size);
 
   // Appends the edits for the next token, whose logits are in `row`, and for the token after each draft, in the rows
-  // that follow. Those after a draft that the constraint forbids get none, since it cannot be drawn. The editor is left
-  // as it was. Throws whatever the constraint does, and then appends nothing.
+  // that follow. The editor is left as it was.
   void add_edits(int32_t row, RowEdits& edits, std::span<const int32_t> drafts = {});
-  // Moves past an output token, and returns whether the constraint lets nothing follow. Throws if it forbade the token.
-  bool accept(int32_t token);
+  // Moves past an output token.
+  void accept(int32_t token);
 
  private:
   struct Rules;
-
-  // Its copy is a clone.
-  struct Constraint : std::unique_ptr<TokenConstraint> {
-    explicit Constraint(const TokenConstraint* from) : unique_ptr(from != nullptr ? from->clone() : nullptr) {}
-    Constraint(const Constraint& other) : Constraint(other.get()) {}
-    Constraint(Constraint&&) = default;
-    Constraint& operator=(Constraint other) {
-      swap(other);
-      return *this;
-    }
-    ~Constraint() = default;
-  };
 
   // How often each of some ids occurs, in order of id.
   struct Counts {
@@ -56,7 +43,6 @@ class LogitEditor {
   void add_bans(std::vector<int32_t>& words) const;
 
   std::shared_ptr<const Rules> rules_;
-  Constraint constraint_;
   float top_p_;
   int32_t num_output_ = 0;
   // Each is kept only if a rule reads it.

@@ -50,13 +50,6 @@ struct Candidate {
 
 inline constexpr int32_t max_row_candidates = 256;
 
-// An amount to add to one logit.
-struct LogitDelta {
-  int32_t row = 0;  // of the logits
-  int32_t token = 0;
-  float amount = 0;
-};
-
 // In place of a number of top alternatives: no log-probabilities are wanted.
 inline constexpr int32_t unscored = -1;
 

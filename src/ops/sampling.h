@@ -10,26 +10,10 @@
 
 namespace tessera {
 
-// logits[row][token] += amount, for each delta. No two name the same logit.
-struct AddToLogits {
-  Matrix logits;  // fp32
-  const LogitDelta* deltas = nullptr;
-  int32_t num_deltas = 0;
-};
-
 // The lowest finite float, so that `sample` can still tell a ban from a model's overflow. It has no probability at any
 // temperature up to max_temperature, unless its whole row is banned.
 inline constexpr float banned_logit = -0x1.fffffep127f;
 inline constexpr float max_temperature = 1e30f;
-
-// Mask i applies to row rows[i], and no two to the same. Each finite logit whose bit (id % 32 of word id / 32) is clear
-// becomes banned_logit. A NaN or an infinity stays as it is.
-struct MaskLogits {
-  Matrix logits;                    // fp32
-  const int32_t* rows = nullptr;    // [num_masks]
-  const uint32_t* masks = nullptr;  // [num_masks][ceil(logits.num_columns / 32)]
-  int32_t num_masks = 0;
-};
 
 // Applies each RowEdit; no two name the same row. A ban gives banned_logit. A finite logit stays finite, at worst the
 // largest or lowest float, and one that is not finite stays so.
@@ -109,10 +93,8 @@ class Sampling {
  public:
   virtual ~Sampling() = default;
 
-  virtual void add_to_logits(const AddToLogits&) { throw 0; }       // TEMPORARY
-  virtual void mask_logits(const MaskLogits&) { throw 0; }          // TEMPORARY
-  virtual void edit_logits(const EditLogits&) { throw 0; }          // TEMPORARY
-  virtual void find_candidates(const FindCandidates&) { throw 0; }  // TEMPORARY
+  virtual void edit_logits(const EditLogits& op) = 0;
+  virtual void find_candidates(const FindCandidates& op) = 0;
   virtual void sample(const Sample& op) = 0;
   virtual void score(const Score& op) = 0;
 };

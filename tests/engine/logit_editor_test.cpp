@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/error.h"
 #include "cpu/cpu_backend.h"
 
 namespace tessera {
@@ -109,49 +108,6 @@ TEST(LogitEditor, FollowsEveryRuleThroughDraftsAndForks) {
       editor.accept(output.emplace_back(below(num_used_ids)));
     }
   }
-}
-
-// Allows 0, 1, 2 and 3 in turn. It cannot make the mask for `failing_at`.
-class Counting : public TokenConstraint {
- public:
-  explicit Counting(int32_t failing_at) : failing_at_(failing_at) {}
-
-  std::unique_ptr<TokenConstraint> clone() const override { return std::make_unique<Counting>(*this); }
-  void fill_mask(std::span<uint32_t> mask) override {
-    if (next_ == failing_at_) throw Error("too costly");
-    mask[0] = 1u << next_;
-  }
-  bool accept(int32_t token) override { return token == next_ && ++next_ > 0; }
-  void rollback(int32_t num_tokens) override { next_ -= num_tokens; }
-  bool is_finished() const override { return next_ == 4; }
-
- private:
-  int32_t failing_at_;
-  int32_t next_ = 0;
-};
-
-TEST(LogitEditor, AConstraintFollowsDraftsAsFarAsItAllowsAndComesBack) {
-  LogitEditor editor({.prompt = {0}, .constraint = std::make_shared<Counting>(4)}, vocab_size);
-  const auto masks = [](LogitEditor& of, const Tokens& drafts) {
-    RowEdits edits;
-    of.add_edits(0, edits, drafts);
-    return edits.words;
-  };
-  EXPECT_EQ(masks(editor, {0, 1, 7, 2}), (Tokens{1, 2, 4}));
-  EXPECT_EQ(masks(editor, {0, 1, 2, 3, 4}), (Tokens{1, 2, 4, 8}));
-  LogitEditor copy = editor;
-  EXPECT_FALSE(editor.accept(0));
-  EXPECT_EQ(masks(editor, {}), Tokens{2});
-  EXPECT_EQ(masks(copy, {}), Tokens{1});
-}
-
-TEST(LogitEditor, AConstraintThatFailsLeavesOtherRowsEditsWhole) {
-  LogitEditor editor({.prompt = {0}, .constraint = std::make_shared<Counting>(1)}, vocab_size);
-  RowEdits edits;
-  editor.add_edits(0, edits);
-  EXPECT_THROW(editor.add_edits(1, edits, Tokens{0}), Error);
-  EXPECT_EQ(edits.rows.size(), 1);
-  EXPECT_EQ(edits.words, Tokens{1});
 }
 
 }  // namespace

@@ -20,6 +20,7 @@ std::vector<int32_t> run_draws(Device& device, const std::vector<Draw>& draws, s
   constexpr int num_padding = 2;
   const int count = static_cast<int>(draws.size());
   const int vocabulary = static_cast<int>(draws[0].logits->size());
+  EXPECT_LE(count + 1 + num_padding, device.workload().limits.max_slices);
   StepSpec step{.padded_slices = count + 1 + num_padding, .padded_samples = count + num_padding};
   for (int i = 0; i <= count; ++i) step.slices.push_back({count - i, 3 * i, std::vector<int32_t>(1 + i % 3)});
   const std::vector<int32_t> slice_of = Random(1).permutation(count + 1);  // the last is not sampled
@@ -163,7 +164,7 @@ TEST_P(Ops, GreedySamplingTakesTheLowestOfTiedIds) {
 }
 
 TEST_P(Ops, SamplingFollowsTheDistribution) {
-  for (const int vocabulary : {5, 64, 1001}) check_draws(device(), bell_logits(vocabulary, 0), usual_settings(), 24);
+  for (const int vocabulary : {5, 64, 1001}) check_draws(device(), bell_logits(vocabulary, 0), usual_settings(), 18);
   check_draws(device(), bell_logits(4099, -100), usual_settings(), 8);
 }
 
