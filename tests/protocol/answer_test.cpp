@@ -286,7 +286,7 @@ TEST_F(Responding, ListenerIsToldOnceUntilTheChunksAreTaken) {
     int num_changes = 0;
     std::array<int, 2> num_tokens{};
     PreparedRequest prepared = numbers.prepare(streamed);
-    EXPECT_EQ(prepared.num_choices(), 2);
+    EXPECT_EQ(prepared.num_sequences(), 2);
     Answer answer = numbers.submit(
         std::move(prepared),
         {.on_change = [&] { ++num_changes; }, .on_token = [&](bool is_first, auto) { ++num_tokens[is_first]; }});
