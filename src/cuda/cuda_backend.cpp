@@ -86,6 +86,7 @@ class CudaBackend final : public Backend {
     Workspace memory(scratch);
     work_ = AttentionWork::carve(memory, workload, queue_.num_sms());
     reordered_ = carve_reordered(memory, workload);
+    deterministic_ = workload.deterministic;
     graphs_.clear();
     landing_.reset();
   }
@@ -201,7 +202,8 @@ class CudaBackend final : public Backend {
   void score(const Score& op) override { cuda::score(queue(), op); }
 
   void linear(const Linear& op) override {
-    cuda::linear(queue(), op, plan_gemm(op.out.num_rows, blocks_of(op.weight), queue_.chip()), reordered_);
+    cuda::linear(queue(), op, plan_gemm(op.out.num_rows, blocks_of(op.weight), queue_.chip(), !deterministic_),
+                 reordered_);
   }
 
  private:
@@ -272,6 +274,7 @@ class CudaBackend final : public Backend {
   std::array<Event, num_markers> markers_;
   std::map<GraphKey, GraphInstance> graphs_;
   AttentionWork work_;
+  bool deterministic_ = false;
   void* reordered_ = nullptr;  // the input of a Linear that has an order
   Buffer landing_;             // for weights on their way in
 };

@@ -18,13 +18,13 @@ struct StepCost {
 constexpr StepCost step_cost(WeightKind kind) {
   switch (kind) {
     case WeightKind::fp8_groups:
-      return {0.697, 0.021};
+      return {1.082, 0.017};
     case WeightKind::w8a16:
-      return {1.528, 0.105};
+      return {1.132, 0.104};
     case WeightKind::w4a16:
-      return {1.649, 0.061};
+      return {1.678, 0.083};
     case WeightKind::w4a8:
-      return {0.804, 0.076};
+      return {0.929, 0.09};
     default:
       return {};
   }
@@ -43,29 +43,32 @@ double estimate_us(int32_t num_rows, const BlockedWeight& weight, GemmConfig con
   const BlockFormat format = weight.format;
   const StepCost cost = step_cost(format.kind);
 
-  const double multiply_us =
-      cost.multiplies * (0.431 * config.rows * config.columns / 32768 + 0.09 * (config.rows + config.columns) / 384) +
-      cost.warpgroup_us * (num_consumers + 0.344);
-  const double load_us = 0.11 * (rows * format.depth() * format.input_bytes() + num_consumers * format.bytes()) / 16384;
-  const double compute_us = num_rounds * num_steps * (std::max(multiply_us, load_us) + 0.023);
+  const int stage_bytes = rows * format.depth() * format.input_bytes() + num_consumers * format.bytes();
+  const double product_us = 0.147 * config.rows / 128 + (format.is_widened() ? 0 : 0.022);
+  const double multiply_us = cost.multiplies * num_consumers * product_us + cost.warpgroup_us * (num_consumers + 1.102);
+  const double step_us = std::max(multiply_us, 0.102 * stage_bytes / 16384) + 0.022 + 0.007 * stage_bytes / 16384;
+  const double compute_us = num_rounds * num_steps * step_us;
+  const double cache_us = 0.827e-7 * num_tiles * num_splits * num_steps * stage_bytes;
 
   const double idle_share = 1 - static_cast<double>(num_tiles) * num_splits / num_rounds / chip.num_sms();
   const double weight_bytes = static_cast<double>(weight.bytes()) * num_used / weight.num_experts;
   const double memory_us =
-      weight_bytes / chip.bytes_per_us * (1 + 0.117 * idle_share + (tiles_down > num_used ? 0.272 : 0));
+      weight_bytes / chip.bytes_per_us * (1 + 0.09 * idle_share + (tiles_down > num_used ? 0.332 : 0));
 
-  const double area = rows * config.columns / 32768.0;
-  const double finish_us = num_splits > 1 ? 0.203 + 4.176 * area + 0.128 * num_splits : 0.8 * area;
-  return std::hypot(compute_us, memory_us) + num_rounds * finish_us;
+  // The three limits overlap, but not perfectly.
+  const auto cube = [](double us) { return us * us * us; };
+  const double area = config.rows * config.columns / 32768.0;
+  const double finish_us = num_splits > 1 ? 0.16 + 5.697 * area + 0.195 * num_splits : 0.381 * area;
+  return std::cbrt(cube(compute_us) + cube(cache_us) + cube(memory_us)) + num_rounds * finish_us;
 }
 
 }  // namespace
 
-GemmPlan plan_gemm(int32_t num_rows, const BlockedWeight& weight, const Chip& chip) {
+GemmPlan plan_gemm(int32_t num_rows, const BlockedWeight& weight, const Chip& chip, bool may_split) {
   // Multicast shortens no single product. It saves power, which is what limits a long run of large ones.
-  const bool may_multicast = num_rows > 1024 && weight.num_experts == 1;
+  const bool may_multicast = num_rows >= 256 && weight.num_experts == 1;
   const int max_splits =
-      weight.num_experts > 1 ? 1 : std::clamp(weight.num_steps / 2, 1, tile::detail::max_gemm_splits);
+      weight.num_experts > 1 || !may_split ? 1 : std::clamp(weight.num_steps / 2, 1, tile::detail::max_gemm_splits);
   GemmPlan best;
   double best_us = std::numeric_limits<double>::infinity();
   for (int instance = 0; instance < static_cast<int>(gemm_instances.size()); ++instance) {

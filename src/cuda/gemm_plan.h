@@ -20,6 +20,8 @@ struct Chip {
   int num_sms() const { return max_clusters[1]; }
 };
 
-GemmPlan plan_gemm(int32_t num_rows, const BlockedWeight& weight, const Chip& chip);
+// Every instance adds an element's products in the same order, so without splits a row gives the same bits in any
+// batch.
+GemmPlan plan_gemm(int32_t num_rows, const BlockedWeight& weight, const Chip& chip, bool may_split = true);
 
 }  // namespace tessera::cuda

@@ -39,6 +39,7 @@ struct EngineOptions {
   bool prefix_cache = true;
   std::optional<int32_t> threads;  // of the CPU back end
   bool cuda_graphs = true;
+  bool deterministic = false;  // as the CPU always is
   bool random_weights = false;
   std::string quantize;               // empty, fp8, int8, w8a16, w4a16 or w4a8
   std::optional<int32_t> group_size;  // of `quantize`

@@ -167,7 +167,8 @@ MemoryPlan plan_memory(const EngineFiles& files, const Backend& backend, const E
        .max_speculative_tokens = max_speculative_tokens(device),
        .adapter_bytes = adapters.bytes,
        .max_adapter_rank = adapters.max_rank,
-       .draft = files.draft ? &files.draft->spec : nullptr});
+       .draft = files.draft ? &files.draft->spec : nullptr,
+       .deterministic = options.deterministic});
 }
 
 int32_t max_speculative_tokens(const DeviceInfo& device) { return device.is_gpu ? 128 : 32; }

@@ -1,6 +1,7 @@
 #include "model/forward.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "model/layout.h"
 
@@ -35,8 +36,12 @@ class LayerPass {
   // Each block leaves its result in a delta, and the next norm adds it to the residual.
   void run(const KvLayer& cache) {
     Operand normed = input_of(Site::qkv, room_.normed, batch_.num_tokens);
-    // One norm serves both blocks unless they round it, which each may do in its own way.
-    const bool norm_once = spec_.shared_norm && !takes_codes(Site::qkv) && !takes_codes(Site::mlp_in);
+    // One norm serves both blocks if they round it alike.
+    const auto rounding = [&](Site site) {
+      return std::pair(layer_[site].weight.quantization.input, layer_[site].input_scale);
+    };
+    const bool norm_once = spec_.shared_norm && rounding(Site::qkv) == rounding(Site::mlp_in);
+    normed.quantized.keep_plain |= norm_once && adapters_[Site::mlp_in].rank > 0;
     normalize(close_layer(weights_, room_, index_, batch_.num_tokens), layer_.attention_norm, normed);
     attend(normed, cache, rows(spec_.parallel ? room_.parallel_delta : room_.delta));
 

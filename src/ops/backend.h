@@ -48,6 +48,7 @@ struct Workload {
   int32_t max_linear_inputs = 0;     // of any Linear
   int32_t num_experts = 0;
   int32_t num_chosen_experts = 0;
+  bool deterministic = false;  // a token's results may not depend on what else is in its step, to the last bit
 };
 
 // Everything that the launches of a forward pass depend on.

@@ -53,6 +53,7 @@ class Planner {
       : spec_(spec), backend_(backend), options_(options) {
     base_.device = backend.info();
     base_.dtype = options.dtype;
+    base_.deterministic = options.deterministic;
     base_.kv_dtype = options.kv_dtype.value_or(backend.activation_dtype(options.dtype));
     base_.page_size = options.page_size;
     base_.max_adapter_rank = options.max_adapter_rank;

@@ -27,6 +27,7 @@ struct MemoryOptions {
   int64_t adapter_bytes = 0;
   int32_t max_adapter_rank = 0;
   const ModelSpec* draft = nullptr;  // a second model, whose cache holds as many tokens
+  bool deterministic = false;
 };
 
 // Which part of which group's pages holds a layer's keys and values.
@@ -46,6 +47,7 @@ struct MemoryPlan {
   int32_t layers_per_group = 0;
   std::vector<LayerPlace> layer_places;
   int32_t max_adapter_rank = 0;
+  bool deterministic = false;
 
   int64_t budget_bytes = 0;  // what the parts below may take
   int64_t weight_bytes = 0;

@@ -58,6 +58,7 @@ Workload workload_of(const ModelSpec& spec, const MemoryPlan& memory) {
   workload.dtype = memory.dtype;
   workload.page_size = memory.page_size;
   workload.limits = memory.limits;
+  workload.deterministic = memory.deterministic;
   if (memory.kv_dtype == DType::fp8 || memory.kv_dtype == DType::int8) workload.kv_dtype = memory.kv_dtype;
   return workload;
 }
