@@ -29,7 +29,6 @@ ROWS: list[tuple[str, list[str] | str, list[str]]] = [
     ("`w4a16`, llmcompressor's AWQ", "awq", []),
     ("`w4a16`, GPTQ", ["--to", "w4a16", *GROUPS, "--method", "gptq"], []),
     ("`w4a16`, llmcompressor's GPTQ", "gptq", []),
-    ("`w4a8`, GPTQ", ["--to", "w4a16", *GROUPS, "--method", "gptq"], ["--quantize", "w4a8"]),
 ]
 
 

@@ -38,16 +38,14 @@ Windows read_calibration(const fs::path& model_folder, const ModelSpec& spec, co
 
 std::vector<std::string> plain_modules(const ModelSpec& spec) {
   const TensorNames& names = *spec.names;
-  std::vector<std::string> modules{std::string(names.head)};
-  const auto last_part = [](std::string_view name) {
-    if (name.ends_with('.')) name.remove_suffix(1);
-    return name.substr(name.rfind('.') + 1);
-  };
-  // transformers renames some modules as it loads them, so these go by the ends of their names.
-  if (last_part(names.head) != names.head) modules.push_back(format_text("re:(.*\\.)?{}$", last_part(names.head)));
-  if (spec.experts.count > 0) modules.push_back(format_text("re:.*\\.{}$", last_part(names.router)));
-  for (const std::string_view prefix : names.ignored_modules) {
-    if (!prefix.empty()) modules.push_back(format_text("re:(.*\\.)?{}\\.", last_part(prefix)));
+  // transformers renames modules as it loads them: every head becomes lm_head, and the rest keep only their last parts.
+  std::vector<std::string> modules{"lm_head"};
+  if (names.head != "lm_head") modules.emplace_back(names.head);
+  if (spec.experts.count > 0) {
+    modules.push_back(format_text("re:.*\\.{}$", names.router.substr(names.router.rfind('.') + 1)));
+  }
+  for (const std::string_view part : names.ignored_modules) {
+    if (!part.empty()) modules.push_back(format_text("re:.*{}", part));
   }
   return modules;
 }

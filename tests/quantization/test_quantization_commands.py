@@ -12,7 +12,9 @@ import time
 import pytest
 import torch
 from quantization_packing import dequantize_written
-from quantization_support import logprobs_of, open_model, projections, read_tensors, rms, watch_cache
+from quantization_support import logprobs_of, open_model, projections, read_tensors, rms, watch_cache, write_variant
+from safetensors import safe_open
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, processors
 
 LAYER = "model.layers.{}."
@@ -136,6 +138,21 @@ def test_the_output_has_the_other_files_and_the_plain_tensors(plain, quantize, t
     assert config.pop("quantization_config")["ignore"] == ["lm_head"]
     assert config == json.loads((source / "config.json").read_text())
     assert read_tensors(out)["lm_head.weight"].equal(read_tensors(source)["lm_head.weight"])
+
+
+@pytest.mark.acceptance
+def test_a_large_output_is_sharded(program, plain, quantize, tmp_path):
+    rows = 1 << 22
+    tensors = read_tensors(plain()) | {"model.embed_tokens.weight": torch.zeros(rows, 128)}
+    tensors["lm_head.weight"] = torch.zeros(rows, 128, dtype=torch.bfloat16)
+    source = write_variant(plain(), tmp_path / "large", {}, vocab_size=rows)
+    save_file(tensors, source / "model.safetensors")
+    out = quantize(source, "int8", "rtn")
+    index = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    files = sorted(set(index.values()))
+    assert files == ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+    assert index == {name: file for file in files for name in safe_open(out / file, "pt").offset_keys()}
+    assert index.keys() == read_tensors(quantize(plain(), "int8", "rtn")).keys()
 
 
 def test_nothing_is_overwritten(program, plain, tmp_path):

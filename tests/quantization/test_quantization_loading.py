@@ -62,6 +62,7 @@ AWQ = Format(
     as_awq,
     {"group": 64, "symmetric": False, "dtype": HALF},
 )
+AWQ_128 = replace(AWQ, settings=AWQ.settings | {"group_size": 128}, rounding=AWQ.rounding | {"group": 128})
 BLOCK_FP8 = Format(
     {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
     "fp8",
@@ -125,7 +126,8 @@ FORMATS = {
         settings=AWQ.settings | {"modules_to_not_convert": ["down_proj", "layers.1.self_attn"]},
         skipped=r"down_proj|1\.self_attn",
     ),
-    "awq-as-w4a8": replace(AWQ, inputs="fp8", flags=("--quantize", "w4a8")),
+    "awq-short-group": AWQ_128,
+    "awq-as-w4a8": replace(AWQ_128, inputs="fp8", flags=("--quantize", "w4a8")),
     "awq-interleaved": replace(AWQ, family="gpt_neox"),
     "awq-experts": replace(AWQ, settings=AWQ.settings | {"modules_to_not_convert": ["gate"]}, family="mixtral"),
     "gptq": gptq(4, 128),
@@ -189,8 +191,8 @@ def test_a_checkpoint_gives_the_logits_of_its_dequantized_weights(name, device, 
         ("llama", ["fp8", "--group-size", "128"], "fp8", {"group": 128}, "fp8"),
         ("llama", ["int8"], "int8", {}, "int8"),
         ("llama", ["w8a16"], "int8", {}, None),
-        ("llama", ["w4a16"], "int4", {"group": 128, "symmetric": False}, None),
-        ("llama", ["w4a8", "--group-size", "64"], "int4", {"group": 64, "symmetric": False}, "fp8"),
+        ("llama", ["w4a16", "--group-size", "64"], "int4", {"group": 64, "symmetric": False}, None),
+        ("llama", ["w4a8"], "int4", {"group": 128, "symmetric": False}, "fp8"),
         ("mixtral", ["w4a16"], "int4", {"group": 128, "symmetric": False}, None),
         ("gpt2", ["int8"], "int8", {}, "int8"),
     ],
@@ -225,6 +227,15 @@ def test_stored_kv_scales_reach_attention(spelling, device, program, plain, tmp_
     assert_agrees(ours, watch_cache(open_model(plain()), rounded), device, rounds_activations=True)
 
 
+def test_an_fp8_cache_without_stored_scales_is_announced(program, plain, tmp_path):
+    names = [f"model.layers.{layer}.self_attn.kv_scale" for layer in range(2)]
+    scaled = write_variant(plain(), tmp_path, read_tensors(plain()) | dict.fromkeys(names, torch.tensor(0.5)))
+    request = json.dumps({"prompt": [1], "max_tokens": 1})
+    for folder in (plain(), scaled):
+        notes = program("batch", folder, "-", "--kv-dtype", "fp8", "--device", "cpu", stdin=request).stderr
+        assert ("scales" in notes.replace(str(folder), "")) == (folder != scaled)
+
+
 def test_modelopt_settings_may_be_in_a_file_of_their_own(program, plain, tmp_path):
     format = FORMATS["modelopt"]
     stored = stored_as(format, plain())[0]
@@ -239,7 +250,7 @@ def test_the_plan_and_random_weights_need_only_the_settings(program, plain, tmp_
     def weight_bytes(folder, *flags):
         return json.loads(program("info", folder, "--json", "--device", "cpu", *flags).stdout)["weight_bytes"]
 
-    folder = write_variant(plain(), tmp_path, {}, quantization_config=FORMATS["awq-as-w4a8"].settings)
+    folder = write_variant(plain(), tmp_path, {}, quantization_config=AWQ.settings)
     (folder / "model.safetensors").unlink()
     assert weight_bytes(folder) == weight_bytes(plain(), "--quantize", "w4a16", "--group-size", "64")
     assert weight_bytes(folder) < weight_bytes(plain(), "--quantize", "int8") < weight_bytes(plain()) / 2

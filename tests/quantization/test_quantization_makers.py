@@ -98,7 +98,7 @@ def test_llmcompressor_checkpoints_give_the_logits_of_their_weights(
         ("llama", "w8a16 --group-size 64", None),
         ("llama", "w4a16 --group-size 0", None),
         ("llama", "w4a16 --group-size 64 --method awq", None),
-        ("llama", "w4a8 --group-size 32 --method gptq", "fp8"),
+        ("llama", "w4a8 --group-size 0 --method gptq", "fp8"),
         ("gemma2", "w4a16 --group-size 64 --method awq", None),
         ("gpt_neox", "w4a16 --group-size 64 --method gptq", None),
         ("mixtral", "w8a16 --group-size 64 --method gptq", None),
