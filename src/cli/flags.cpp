@@ -153,6 +153,8 @@ Flags engine_flags(EngineOptions& options) {
       {"--max-beam-width", "N", "The most beams that a request may ask for: 1 to 64",
        into(options.max_beam_width, number<int32_t>)},
       {"--threads", "N", "CPU threads; default: one per core", into(options.threads, number<int32_t>)},
+      {"--deterministic", nullptr, "A request gives the same bits in any batch; slower on a GPU",
+       set_to(options.deterministic, true)},
       {"--no-prefix-cache", nullptr, "Compute every prompt from its start", set_to(options.prefix_cache, false)},
       {"--no-cuda-graphs", nullptr, "Launch each kernel by itself", set_to(options.cuda_graphs, false)},
       {"--random-weights", nullptr, "Use seeded weights, made from config.json alone",

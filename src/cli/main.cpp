@@ -53,7 +53,7 @@ void refuse(CLI::App& command, std::initializer_list<const char*> names) {
 
 void add_engine_flags(CLI::App& command, EngineOptions& options) {
   add(command, "Engine", engine_flags(options));
-  refuse(command, {"--deterministic", "--pp", "--devices"});
+  refuse(command, {"--pp", "--devices"});
 }
 
 void add_answer_flags(CLI::App& command, AnswerArguments& arguments) {

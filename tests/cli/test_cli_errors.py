@@ -46,7 +46,7 @@ def test_the_manual_lists_every_flag(cli, request):
         ("run M hi --raw --system brief", "--system"),
         ("run M hi --chat-template-kwargs [1]", "object"),
         ("run M hi --logprobs", "--logprobs: this version"),
-        ("run M hi --deterministic", "--deterministic: this version"),
+        ("run M hi --pp", "--pp: this version"),
         ("run M hi --min-p 1.5", "min_p"),
         ("run M hi --repetition-penalty 0", "repetition_penalty"),
         ("run M hi --beam-width 65", "beam_width"),
