@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(32 * up_warps, 2) up_kernel(Adapt op) {
 
 }  // namespace
 
-void adapt(Queue& queue, const Adapt& op) {
+void adapt(Queue& queue, const Adapt& op, bool deterministic) {
   const char* doing = "applying adapters";
   const AdapterWeights& weights = op.weights;
   const int num_tiles = ceil_div(op.in.num_rows, tile_tokens), num_ranks = weights.num_parts * weights.rank;
@@ -194,7 +194,7 @@ void adapt(Queue& queue, const Adapt& op) {
     up_blocks += ceil_div(weights.part_ends[part] - first, up_warps * up_columns);
   }
   with_half(op.out.dtype, [&]<class T> {
-    if (num_ranks / 8 * num_tiles <= queue.num_sms()) {
+    if (!deterministic && num_ranks / 8 * num_tiles <= queue.num_sms()) {
       enqueue(queue, doing, down_kernel<T, 1, 16, 4>, {.grid = grid_of(num_ranks / 8), .threads = 32 * 16}, op);
     } else {
       enqueue(queue, doing, down_kernel<T, 4, 8, 2>, {.grid = grid_of(ceil_div(num_ranks, 32)), .threads = 32 * 8}, op);

@@ -194,7 +194,7 @@ class CudaBackend final : public Backend {
   void attention(const Attention& op) override { cuda::attention(queue(), op, work_); }
   void route(const Route& op) override { cuda::route(queue(), op); }
   void combine(const Combine& op) override { cuda::combine(queue(), op); }
-  void adapt(const Adapt& op) override { cuda::adapt(queue(), op); }
+  void adapt(const Adapt& op) override { cuda::adapt(queue(), op, deterministic_); }
   void copy_pages(const CopyPages& op) override { cuda::copy_pages(queue(), op); }
   void edit_logits(const EditLogits& op) override { cuda::edit_logits(queue(), op); }
   void find_candidates(const FindCandidates& op) override { cuda::find_candidates(queue(), op); }
@@ -242,8 +242,22 @@ class CudaBackend final : public Backend {
     return queue_;
   }
 
+  // Passing the stream to a copy engine and back takes longer than a kernel needs for a step's inputs or tokens.
+  bool suits_a_kernel(const void* to, const void* from, int64_t bytes, cudaMemcpyKind kind) const {
+    const uintptr_t low_bits = reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes;
+    if (kind == cudaMemcpyDeviceToDevice || bytes == 0 || bytes > 64 << 10 || low_bits % 4 != 0) return false;
+    cudaPointerAttributes host{};
+    select();
+    check(cudaPointerGetAttributes(&host, kind == cudaMemcpyHostToDevice ? from : to), "copying memory");
+    return host.type == cudaMemoryTypeHost;
+  }
+
   void move(void* to, const void* from, int64_t bytes, cudaMemcpyKind kind) {
-    check(cudaMemcpyAsync(to, from, bytes, kind, queue().stream()), "copying memory");
+    if (suits_a_kernel(to, from, bytes, kind)) {
+      copy_words(queue(), to, from, static_cast<int>(bytes / 4));
+    } else {
+      check(cudaMemcpyAsync(to, from, bytes, kind, queue().stream()), "copying memory");
+    }
     queue_.fence();
   }
 

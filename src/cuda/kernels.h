@@ -21,6 +21,9 @@ void pack_rows(Queue& queue, const Weight& weight, int32_t first_row, const Host
 void pack_codes(Queue& queue, const Weight& weight, int32_t first_row, const HostCodes& rows);
 void randomize(Queue& queue, const Weight& weight, uint64_t seed, float deviation);
 
+// Either side may be pinned host memory.
+void copy_words(Queue& queue, void* to, const void* from, int count);
+
 void prepare(Queue& queue, const Batch& batch, const AttentionWork& work);
 void embed(Queue& queue, const Embed& op);
 void add_norm(Queue& queue, const AddNorm& op);
@@ -31,7 +34,7 @@ void rope_store(Queue& queue, const RopeStore& op);
 void attention(Queue& queue, const Attention& op, const AttentionWork& work);
 void route(Queue& queue, const Route& op);
 void combine(Queue& queue, const Combine& op);
-void adapt(Queue& queue, const Adapt& op);
+void adapt(Queue& queue, const Adapt& op, bool deterministic);
 void copy_pages(Queue& queue, const CopyPages& op);
 void edit_logits(Queue& queue, const EditLogits& op);
 void find_candidates(Queue& queue, const FindCandidates& op);

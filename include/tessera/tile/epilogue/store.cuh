@@ -90,7 +90,10 @@ template <int count>
 __device__ inline void store_directly(const ColumnPair<count>& pair, const GemmOutput& out) {
   if (out.codes.data != nullptr) {
     store_elements(pair, out.codes.data, out.codes.stride, out.num_columns, [&](float low, float high) {
-      const uint32_t both = out.codes.encode(low, high, 0, 0);
+      // Through 16 bits, as a large tile's codes must go, so that every tile gives the same ones.
+      const bool is_bf16 = out.type != OutputType::fp16;
+      const float2 rounded = unpack(is_bf16, pack(is_bf16, low, high));
+      const uint32_t both = out.codes.encode(rounded.x, rounded.y, 0, 0);
       return uint2{both, both >> 8};
     });
   }
