@@ -1,6 +1,7 @@
 // Decode attention over an 8-bit cache. Widening in shared memory, as prefill does, would move seven bytes there for
 // each one that is fetched. So here codes go straight to registers, where they become exact fp16 operands of one warp's
-// matrix instructions. One warp fetches granules, and four take a strip of each and join their results at the end.
+// matrix instructions. One warp fetches granules and one prepares queries. Four take a strip of each granule, and join
+// their results at the end.
 #include "cuda/attention_task.cuh"
 #include "tessera/tile/arch/hopper.h"
 #include "tessera/tile/arch/tma.cuh"
@@ -11,7 +12,7 @@ namespace tessera::cuda {
 namespace {
 
 constexpr int consumer_warps = key_granule / strip_keys;
-constexpr int threads = (consumer_warps + 1) * warp_threads;
+constexpr int threads = (consumer_warps + 2) * warp_threads;
 
 // A power of two that takes the largest of some magnitudes to [2^14, 2^15), which leaves the most of fp16's range
 // below.
@@ -45,12 +46,20 @@ struct CodesDecode {
     float4 outputs[consumer_warps][8][head_size / 4];
     float log2_weights[consumer_warps][8];
   };
+  // The next task's, as each lane holds them.
+  struct StagedQueries {
+    uint4 tiles[num_tiles][warp_threads];
+    float scale;  // undoes the gain that brought them into fp16's range
+  };
   static constexpr int num_stages =
-      ((blocks_per_sm == 2 ? half_sm_shared_bytes : max_shared_bytes) - sizeof(Results) - 256) / stage_bytes;
+      ((blocks_per_sm == 2 ? half_sm_shared_bytes : max_shared_bytes) - sizeof(Results) - sizeof(StagedQueries) - 256) /
+      stage_bytes;
 
   struct Shared {
     std::byte stages[num_stages][stage_bytes];
     Results results;
+    StagedQueries queries;
+    Ring<1> query_ring;
     Ring<num_stages> ring;
     bool merges;
   };
@@ -61,7 +70,7 @@ struct CodesDecode {
   using Output = Accumulator<head_size>;
 
   // Each lane looks up one granule's page, so that 32 lookups cost one latency.
-  __device__ static void produce(const AttentionParameters& p, Shared& shared) {
+  __device__ static void load_granules(const AttentionParameters& p, Shared& shared) {
     const int lane = threadIdx.x % warp_threads;
     Cursor<num_stages> cursor;
     for_each_task<true>(p, [&](const AttentionTask& task) {
@@ -83,41 +92,47 @@ struct CodesDecode {
         }
       }
     });
-    // Even with nothing to do, so that the end of this kernel implies the end of the one before.
-    if (blockIdx.x == 0) wait_for_previous_kernel();
   }
 
-  // A thread takes four neighbouring columns of each tile, as it does of the keys. Rows and columns that do not exist
-  // are zeros. Returns what undoes the gain that brought them into fp16's range.
-  __device__ static float load_queries(const AttentionParameters& p, const AttentionTask& task,
-                                       const QueryRow (&rows)[2], Queries& queries) {
-    const int size = p.op.heads.size;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const uint16_t* from = row_of<uint16_t>(p.op.qkv, task.first_token + rows[row].token) +
-                             (task.first_head + rows[row].head) * size + threadIdx.x % 4 * 4;
-      const int num_columns = rows[row].in(task) ? size : 0;
-#pragma unroll
-      for (int tile = 0; tile < num_tiles; ++tile) {
-        const uint2 four = tile * 16 < num_columns ? *reinterpret_cast<const uint2*>(from + tile * 16) : uint2{};
-        queries.pairs[4 * tile + row] = four.x, queries.pairs[4 * tile + 2 + row] = four.y;
-      }
-    }
-    // Fp16 takes the same path, which also moves each pair to the register where the products want it.
+  // A lane takes four neighbouring columns of each tile, as it does of the keys. Rows and columns that do not exist are
+  // zeros.
+  __device__ static void stage_queries(const AttentionParameters& p, Shared& shared) {
+    const int lane = threadIdx.x % warp_threads, size = p.op.heads.size;
+    const QueryRow rows[2] = {QueryRow::of(p.tiling, lane / 4), QueryRow::of(p.tiling, lane / 4 + 8)};
     const auto to_floats = [&](uint32_t pair) {
       return p.op.qkv.dtype == DType::bf16 ? unpack<bf16>(pair) : unpack<fp16>(pair);
     };
-    uint32_t largest = 0;
+    Cursor<1> cursor;
+    for_each_task<true>(p, [&](const AttentionTask& task) {
+      wait_for_previous_kernel();
+      uint2 fours[2][num_tiles];
+      uint32_t largest = 0;  // a pair of magnitudes
 #pragma unroll
-    for (int i = 0; i < 4 * num_tiles; ++i) largest = __vmaxu2(largest, queries.pairs[i] & 0x7fff7fff);
-    Fp16Gain gain;
-    gain.admit(fmaxf(to_floats(largest).x, to_floats(largest).y));
+      for (int row = 0; row < 2; ++row) {
+        const uint16_t* from = row_of<uint16_t>(p.op.qkv, task.first_token + rows[row].token) +
+                               (task.first_head + rows[row].head) * size + lane % 4 * 4;
+        const int num_columns = rows[row].in(task) ? size : 0;
 #pragma unroll
-    for (int i = 0; i < 4 * num_tiles; ++i) {
-      const float2 two = to_floats(queries.pairs[i]);
-      queries.pairs[i] = pack<fp16>(two.x * gain.value(), two.y * gain.value());
-    }
-    return gain.inverse();
+        for (int tile = 0; tile < num_tiles; ++tile) {
+          const uint2 four = tile * 16 < num_columns ? *reinterpret_cast<const uint2*>(from + tile * 16) : uint2{};
+          largest = __vimax3_u16x2(largest, four.x & 0x7fff7fff, four.y & 0x7fff7fff);
+          fours[row][tile] = four;
+        }
+      }
+      Fp16Gain gain;
+      gain.admit(fmaxf(to_floats(largest).x, to_floats(largest).y));
+      const auto to_fp16 = [&](uint32_t pair) {
+        return pack<fp16>(to_floats(pair).x * gain.value(), to_floats(pair).y * gain.value());
+      };
+      shared.query_ring.wait_until_free(cursor);
+#pragma unroll
+      for (int tile = 0; tile < num_tiles; ++tile) {
+        const uint2 upper = fours[0][tile], lower = fours[1][tile];
+        shared.queries.tiles[tile][lane] = {to_fp16(upper.x), to_fp16(lower.x), to_fp16(upper.y), to_fp16(lower.y)};
+      }
+      __syncwarp();
+      if (lane == 0) shared.queries.scale = gain.inverse(), shared.query_ring.full(0).arrive();
+    });
   }
 
   // The bytes of `four` that the selector's nibbles name, as two pairs. In fp8, the nibble 4 gives zero.
@@ -195,11 +210,22 @@ struct CodesDecode {
   __device__ static void consume(const AttentionParameters& p, Shared& shared, int warp) {
     const int first_row = threadIdx.x % warp_threads / 4;
     const QueryRow rows[2] = {QueryRow::of(p.tiling, first_row), QueryRow::of(p.tiling, first_row + 8)};
+    Cursor<1> query_cursor;
     Cursor<num_stages> cursor;
     for_each_task<true>(p, [&](const AttentionTask& task) {
       wait_for_previous_kernel();
+      shared.query_ring.receive(query_cursor);
       Queries queries;
-      const float query_scale = load_queries(p, task, rows, queries);
+#pragma unroll
+      for (int tile = 0; tile < num_tiles; ++tile) {
+        const uint4 pairs = shared.queries.tiles[tile][threadIdx.x % warp_threads];
+        uint32_t* to = queries.pairs + 4 * tile;
+        to[0] = pairs.x, to[1] = pairs.y, to[2] = pairs.z, to[3] = pairs.w;
+      }
+      const float query_scale = shared.queries.scale;
+      __syncwarp();
+      shared.query_ring.release(0);
+
       Output output{};
       OnlineSoftmax softmax(p.scale);
       Fp16Gain gain;  // of the weights, which carry their values' scales
@@ -216,7 +242,7 @@ struct CodesDecode {
           Scores scores = score(queries, keys);
           multiply(scores, token_scales(p, keys, strip_keys), query_scale);
           edit_scores(p, task, 0, rows, key, scores);
-          softmax.weigh(scores);
+          softmax.weigh<0>(scores);
           if (__any_sync(0xffffffff, softmax.has_new_maximum() || shrink != 1)) softmax.correct(output, shrink);
           multiply(scores, scales, gain.value());
           add_values(scores, values, num_keys, output);
@@ -273,31 +299,31 @@ struct CodesDecode {
 template <class Kernel>
 __global__ void __launch_bounds__(threads, Kernel::blocks_per_sm)
     codes_decode_kernel(const __grid_constant__ AttentionParameters p) {
-  extern __shared__ __align__(1024) unsigned char memory[];
-  auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
+  auto& shared = dynamic_shared<typename Kernel::Shared>();
   const int warp = warp_index();
 
   allow_next_kernel();
   if (threadIdx.x == 0) {
+    shared.query_ring.init(consumer_warps);
     shared.ring.init(consumer_warps);
     publish_barriers();
   }
   __syncthreads();
 
   if (warp == consumer_warps) {
-    Kernel::produce(p, shared);
+    Kernel::load_granules(p, shared);
+  } else if (warp > consumer_warps) {
+    Kernel::stage_queries(p, shared);
   } else {
     Kernel::consume(p, shared, warp);
+    outlast_previous_kernel();
   }
 }
 
 template <class Kernel>
 void enqueue_decode(Queue& queue, const AttentionParameters& p) {
   enqueue(queue, "computing attention", codes_decode_kernel<Kernel>,
-          {.grid = dim3(p.work.decode_shares * p.tiling.num_parts),
-           .threads = threads,
-           .shared_bytes = sizeof(typename Kernel::Shared)},
-          p);
+          {.grid = decode_grid(p), .threads = threads, .shared_bytes = sizeof(typename Kernel::Shared)}, p);
 }
 
 }  // namespace

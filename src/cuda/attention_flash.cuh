@@ -118,17 +118,14 @@ struct FlashAttention {
       const int num_tiles = 2 * ceil_div(task.end_key - task.first_key, block_keys);
 #pragma unroll 1
       for (int tile = -KeyWidener::lookahead; tile < num_tiles; ++tile) {
-        if (const int ahead = tile + KeyWidener::lookahead; ahead < num_tiles) {
-          const bool is_value = ahead == num_tiles - 1 || (ahead > 0 && ahead % 2 == 0);
-          widener.fetch(task, task.first_key + (is_value ? ahead - 1 : ahead + 1) / 2 * block_keys, is_value);
-        }
+        if (tile + KeyWidener::lookahead < num_tiles) widener.fetch(task, tile + KeyWidener::lookahead, num_tiles);
         if (tile < 0) continue;
         const int stage = shared.ring.wait_until_free(cursor);
         widener.widen(shared.stages[stage]);
-        if (threadIdx.x % warp_threads == 0) {
-          shared.ring.full(stage).arrive();
-          if (warp == 0 && tile == 0) load_queries(p, maps, shared, task, query_cursor);
-        }
+        if (threadIdx.x % warp_threads == 0) shared.ring.full(stage).arrive();
+        if (warp > 0 || tile > 0) continue;
+        if (auto own = query_cursor; elect_one()) load_queries(p, maps, shared, task, own);
+        query_cursor.advance();
         __syncwarp();
       }
     });
@@ -144,8 +141,6 @@ struct FlashAttention {
       Cursor<num_query_stages> cursor;
       for_each_task<decode>(p, [&](const AttentionTask& task) { load_queries(p, maps, shared, task, cursor); });
     }
-    // Even with nothing to do, so that the end of this kernel implies the end of the one before.
-    if (blockIdx.x == 0) wait_for_previous_kernel();
   }
 
   // Rows past the sequence's end hold anything, and a weight of 0 does not cancel a NaN.
@@ -183,38 +178,40 @@ struct FlashAttention {
       OnlineSoftmax softmax(p.scale);
 
       const int queries = shared.query_ring.receive(query_cursor);
-      const auto start_scores = [&](int stage) {
-        start_product_transposed(scores, shared.queries[queries][consumer], shared.stages[stage], false);
+      int key = task.first_key, keys = shared.ring.receive(cursor);
+      const auto start_scores = [&] {
+        start_product_transposed(scores, shared.queries[queries][consumer], shared.stages[keys], false);
       };
-      const auto weigh_scores = [&](int first_key, int stage) {
-        shared.ring.release(stage);
-        if (first_key + block_keys >= task.end_key) shared.query_ring.release(queries);
-        edit_scores(p, task, skipped, rows, first_key, scores);
-        softmax.weigh(scores);
+      const auto weigh_scores = [&] {
+        const bool is_last = key + block_keys >= task.end_key;
+        shared.ring.release(keys);
+        if (is_last) shared.query_ring.release(queries);
+        edit_scores(p, task, skipped, rows, key, scores);
+        softmax.weigh<8>(scores);
+        // Waiting here also keeps ptxas from moving the wait for the values' product ahead of the softmax.
+        pin(scores.values);
+        if (!is_last) keys = shared.ring.receive(cursor);
       };
 
-      int key = task.first_key;
-      int keys = shared.ring.receive(cursor);
-      start_scores(keys);
+      start_scores();
       finish_product<0>(scores);
-      weigh_scores(key, keys);
+      weigh_scores();
       weights.assign(scores);
 #pragma unroll
       for (int i = 0; i < output.count; ++i) output.values[i] = 0;
 
       while (key + block_keys < task.end_key) {
         key += block_keys;
-        keys = shared.ring.receive(cursor);
         take_turn();
-        start_scores(keys);
+        start_scores();
         const int values = shared.ring.receive(cursor);
         start_product(output, weights, shared.stages[values], true);
         pass_turn();
         finish_product<1>(scores);
-        weigh_scores(key, keys);
+        weigh_scores();
         finish_product<0>(output);
         shared.ring.release(values);
-        softmax.correct(output);
+        if (__any_sync(0xffffffff, softmax.has_new_maximum())) softmax.correct(output);
         weights.assign(scores);
       }
 
@@ -279,7 +276,7 @@ struct FlashAttention {
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::threads, Kernel::blocks_per_sm)
     flash_attention_kernel(const __grid_constant__ FlashMaps maps, const __grid_constant__ AttentionParameters p) {
-  extern __shared__ __align__(1024) unsigned char memory[];
+  extern __shared__ __align__(1024) unsigned char memory[];  // dynamic_shared() would take registers that are needed
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
   constexpr int consumer_warps = Kernel::consumer_threads / warp_threads;
   const int warp = warp_index();
@@ -301,6 +298,7 @@ __global__ void __launch_bounds__(Kernel::threads, Kernel::blocks_per_sm)
   } else {
     if constexpr (!Kernel::decode) grow_registers<Kernel::consumer_registers>();
     Kernel::consume(p, shared, warp / 4);
+    outlast_previous_kernel();
   }
 }
 
@@ -322,11 +320,9 @@ void enqueue_flash_kernel(Queue& queue, const AttentionParameters& p) {
     check(encode_tensor_map(maps.strips, matrix_shape(op.cache.data, num_rows, size, size, strip_keys, 64)), doing);
   }
   const int max_tasks = p.work.max_prefills(op.batch.num_tokens, op.batch.num_slices) * p.tiling.num_parts;
-  const int num_blocks =
-      Kernel::decode ? p.work.decode_shares * p.tiling.num_parts : std::min(max_tasks, queue.num_sms());
+  const dim3 grid = Kernel::decode ? decode_grid(p) : dim3(std::min(max_tasks, p.work.prefill_blocks));
   enqueue(queue, doing, flash_attention_kernel<Kernel>,
-          {.grid = dim3(num_blocks), .threads = Kernel::threads, .shared_bytes = sizeof(typename Kernel::Shared)}, maps,
-          p);
+          {.grid = grid, .threads = Kernel::threads, .shared_bytes = sizeof(typename Kernel::Shared)}, maps, p);
 }
 
 template <Half T>

@@ -59,22 +59,29 @@ struct AttentionTask : AttentionItem {
   }
 };
 
+inline dim3 decode_grid(const AttentionParameters& p) { return dim3(p.tiling.num_parts, p.work.decode_shares); }
+
 template <bool decode, class Visit>
 __device__ inline void for_each_task(const AttentionParameters& p, Visit visit) {
-  const int num_parts = p.tiling.num_parts;
   if constexpr (decode) {
-    for (int index = blockIdx.x / num_parts; index >= 0;) {
-      const AttentionTask task(p.lists.decodes[index], p.tiling, blockIdx.x % num_parts);
+    for (int index = blockIdx.y; index >= 0;) {
+      const AttentionTask task(p.lists.decodes[index], p.tiling, blockIdx.x);
       if (task.num_tokens == 0) return;
       visit(task);
       index = task.next;
     }
   } else {
-    const int num_tasks = *p.lists.num_prefills * num_parts;
-    for (int round = 0, index = blockIdx.x; index < num_tasks; index = task_of(++round, blockIdx.x, gridDim.x)) {
-      visit(AttentionTask(p.lists.prefills[index / num_parts], p.tiling, index % num_parts));
+    for (int index = blockIdx.x;; index += p.work.prefill_blocks) {
+      const PrefillTask task = p.lists.prefill_tasks[index];
+      if (task.item < 0) return;
+      visit(AttentionTask(p.lists.prefills[task.item], p.tiling, task.part));
     }
   }
+}
+
+// The first block waits even with nothing to do, so that the end of this kernel implies the end of the one before.
+__device__ inline void outlast_previous_kernel() {
+  if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_previous_kernel();
 }
 
 // A row of a task's tile.
@@ -94,7 +101,8 @@ __device__ inline void edit_scores(const AttentionParameters& p, const Attention
   const Attention& op = p.op;
   const int first_query = task.position + skipped - first_key;  // as a column
   const bool ends = first_query + 1 < width, begins = op.window > 0 && first_query + p.tiling.tokens > op.window;
-  if (!(ends | begins | (op.soft_cap != 0) | (op.slopes != nullptr))) return;
+  if (!(ends | begins | (op.soft_cap != 0) | (op.slopes != nullptr))) [[likely]]
+    return;
 
   const int first_column = accumulator_coord(threadIdx.x, 0).column;
   const int own[2] = {first_query + rows[0].token - first_column, first_query + rows[1].token - first_column};
@@ -146,8 +154,10 @@ __device__ inline void store_output(const AttentionParameters& p, const Attentio
     const uint2 pairs = {pack<T>(x[0], x[1]), pack<T>(x[2], x[3])};
     if (op.out.data != nullptr) *reinterpret_cast<uint2*>(out + at) = pairs;
     if (p.codes == InputCodes::none) return;
-    *reinterpret_cast<uint32_t*>(row_of<uint8_t>(op.quantized.codes, token) + at) =
-        output_codes<T>(p, p.codes, pairs.x, pairs.y);
+    // Making both costs fewer registers than making either.
+    *reinterpret_cast<uint32_t*>(row_of<uint8_t>(op.quantized.codes, token) + at) = __byte_perm(
+        output_codes<T>(p, InputCodes::fp8, pairs.x, pairs.y), output_codes<T>(p, InputCodes::int8, pairs.x, pairs.y),
+        p.codes == InputCodes::fp8 ? 0x3210 : 0x7654);
   };
   op.out.dtype == DType::bf16 ? store(row_of<bf16>(op.out, token)) : store(row_of<fp16>(op.out, token));
 }

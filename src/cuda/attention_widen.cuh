@@ -15,6 +15,7 @@ class Widener {
   static constexpr int warp_keys = block_keys / 4;
   static constexpr int num_strips = warp_keys / strip_keys;
   static constexpr int num_stages = 3;
+  using Tile = SharedTile<T, block_keys, head_size>;
 
  public:
   static constexpr int lookahead = num_stages - 1;  // fetches that may run ahead of the block being widened
@@ -25,16 +26,25 @@ class Widener {
     Ring<num_stages> ring;
   };
 
+  // Columns past the head's size are never fetched. They meet the queries' zeros, so they must be finite.
   __device__ Widener(const AttentionParameters& p, Shared& shared, int warp)
-      : p_(p), shared_(shared), first_row_(warp * warp_keys) {}
+      : p_(p), shared_(shared), first_row_(warp * warp_keys) {
+    if (p.op.heads.size == head_size) return;
+    for (int i = lane(); i < sizeof shared.strips / sizeof(uint4); i += warp_threads) {
+      reinterpret_cast<uint4*>(shared.strips)[i] = {};
+    }
+    fence_async_proxy();
+    __syncwarp();
+  }
 
-  __device__ void fetch(const AttentionTask& task, int first_key, bool is_value) {
-    const int key = first_key + first_row_;
-    const bool exists = key < task.num_keys;
-    const int page = exists ? task.page_of(p_.op, key) : 0, strip_bytes = p_.strips.strip_bytes;
-    const std::byte* from = static_cast<const std::byte*>(p_.op.cache.data) +
-                            p_.strips.strip(page, task.kv_head, key % p_.strips.page_size, is_value);
-    task.wait_for_keys(key + warp_keys);
+  // A task's tiles are K0, then K1 and V0, K2 and V1, ..., then the last V. They are fetched in that order.
+  __device__ void fetch(const AttentionTask& task, int tile, int num_tiles) {
+    if (tile % warp_threads == 0) offset_ = offset_of(task, tile + lane(), num_tiles);
+    const int64_t offset = __shfl_sync(0xffffffff, offset_, tile % warp_threads);
+    const std::byte* from = static_cast<const std::byte*>(p_.op.cache.data) + offset;
+    const bool exists = offset >= 0;
+    const int strip_bytes = p_.strips.strip_bytes;
+    task.wait_for_keys(task.first_key + ((tile + 1) / 2 + 1) * block_keys);
     if (Cursor<num_stages> cursor = fetched_; elect_one()) {
       const int stage = shared_.ring.acquire(cursor, exists ? num_strips * strip_bytes : 0);
 #pragma unroll
@@ -47,26 +57,13 @@ class Widener {
     __syncwarp();
   }
 
-  // Takes the oldest fetch. Rows past the sequence's end get anything, and columns past the head's get zeros.
-  __device__ void widen(SharedTile<T, block_keys, head_size>& tile) {
-    const int stage = shared_.ring.receive(widened_), token = threadIdx.x % strip_keys;
-#pragma unroll
-    for (int i = 0; i < num_strips; ++i) {
-      const std::byte* strip = shared_.strips[stage][i];
-      const int row = first_row_ + i * strip_keys + token;
-      if (p_.op.cache.dtype == DType::fp8) {
-        widen_row(strip, tile, row, 0, [](uint32_t four) { return from_fp8(four); });
-        continue;
-      }
-      // A stored byte becomes the float 2^15 + byte. With the scale cut to 15 bits, taking the excess off is exact.
-      const auto bits = *reinterpret_cast<const uint32_t*>(strip + p_.strips.scale(token));
-      const float scale = __uint_as_float((bits + 0x100) & 0xfffffe00), excess = scale * (0x1p15f + 128);
-      widen_row(strip, tile, row, int8_code_bias, [&](uint32_t four) {
-        const auto element = [&](int byte) {
-          return fmaf(__uint_as_float(__byte_perm(four, 0x47000000, 0x7404 + 16 * byte)), scale, -excess);
-        };
-        return uint2{pack<T>(element(0), element(1)), pack<T>(element(2), element(3))};
-      });
+  // Takes the oldest fetch. Rows past the sequence's end get anything.
+  __device__ void widen(Tile& tile) {
+    const int stage = shared_.ring.receive(widened_);
+    if (p_.op.cache.dtype == DType::fp8) {
+      widen_strips<false>(stage, tile);
+    } else {
+      widen_strips<true>(stage, tile);
     }
     fence_async_proxy();
     __syncwarp();
@@ -80,28 +77,57 @@ class Widener {
     return std::same_as<T, fp16> ? pairs : uint2{pack<T>(low.x, low.y), pack<T>(high.x, high.y)};
   }
 
-  // Each half of the warp takes every other tile of the strip.
-  template <class Convert>
-  __device__ void widen_row(const std::byte* strip, SharedTile<T, block_keys, head_size>& tile, int row, uint32_t zeros,
-                            Convert convert) const {
-    constexpr int step = 2 * StripLayout::tile_columns, in_flight = head_size == 64 ? 2 : 4;
+  __device__ static int lane() { return threadIdx.x % warp_threads; }
+
+  // Of this warp's first strip of a tile, in the cache; negative if the sequence ends before it.
+  __device__ int64_t offset_of(const AttentionTask& task, int tile, int num_tiles) const {
+    const bool is_value = tile == num_tiles - 1 || (tile > 0 && tile % 2 == 0);
+    const int key = task.first_key + (is_value ? tile - 1 : tile + 1) / 2 * block_keys + first_row_;
+    if (tile >= num_tiles || key >= task.num_keys) return -1;
+    return p_.strips.strip(task.page_of(p_.op, key), task.kv_head, key % p_.strips.page_size, is_value);
+  }
+
+  // A stored byte becomes the float 2^15 + byte. With the scale cut to 15 bits, taking the excess off is exact.
+  __device__ static uint2 from_int8(uint32_t four, uint32_t scale_bits) {
+    const float scale = __uint_as_float((scale_bits + 0x100) & 0xfffffe00), excess = scale * (0x1p15f + 128);
+    const auto element = [&](int byte) {
+      return fmaf(__uint_as_float(__byte_perm(four, 0x47000000, 0x7404 + 16 * byte)), scale, -excess);
+    };
+    return {pack<T>(element(0), element(1)), pack<T>(element(2), element(3))};
+  }
+
+  // Goes by pieces of one strip and 64 columns, reading one piece ahead. A lane takes one token, and each half of the
+  // warp every other 16 columns.
+  template <bool is_int8>
+  __device__ void widen_strips(int stage, Tile& tile) const {
+    constexpr unsigned num_panels = head_size / Tile::panel_columns, num_pieces = num_strips * num_panels;
+    struct Piece {
+      uint4 codes[2];
+      uint32_t scale_bits;
+    };
+    const auto read = [&](unsigned index) {
+      const std::byte* strip = shared_.strips[stage][index / num_panels];
+      const auto* codes = reinterpret_cast<const uint4*>(strip) + index % num_panels * 2 * warp_threads + lane();
+      return Piece{{codes[0], codes[warp_threads]},
+                   is_int8 ? *reinterpret_cast<const uint32_t*>(strip + p_.strips.scale(lane())) : 0};
+    };
+    // Within a panel, the swizzle is an exclusive or with the column.
+    const int own = typename Tile::Layout{}({first_row_ + lane() % strip_keys, lane() / strip_keys * 16});
+    Piece next = read(0);
 #pragma unroll 1
-    for (int done = 0; done < head_size; done += in_flight * step) {
-      const int first = done + threadIdx.x % warp_threads / strip_keys * StripLayout::tile_columns;
-      uint4 codes[in_flight];
+    for (unsigned index = 0; index < num_pieces; ++index) {
+      const Piece piece = next;
+      next = read((index + 1) % num_pieces);
+      const auto store = [&](int column, uint32_t first, uint32_t second) {
+        const uint2 low = is_int8 ? from_int8(first, piece.scale_bits) : from_fp8(first);
+        const uint2 high = is_int8 ? from_int8(second, piece.scale_bits) : from_fp8(second);
+        T* to = tile.box(index / num_panels * strip_keys, index % num_panels) + (own ^ column);
+        *reinterpret_cast<uint4*>(to) = {low.x, low.y, high.x, high.y};
+      };
 #pragma unroll
-      for (int i = 0; i < in_flight; ++i) {
-        const auto* from =
-            reinterpret_cast<const uint4*>(strip + threadIdx.x % warp_threads * 16 + (done + i * step) * strip_keys);
-        codes[i] = first + i * step < p_.op.heads.size ? *from : uint4{zeros, zeros, zeros, zeros};
-      }
-#pragma unroll
-      for (int i = 0; i < in_flight; ++i) {
-        const auto store = [&](int column, uint2 low, uint2 high) {
-          *reinterpret_cast<uint4*>(tile.at(row, column)) = {low.x, low.y, high.x, high.y};
-        };
-        store(first + i * step, convert(codes[i].x), convert(codes[i].y));
-        store(first + i * step + 8, convert(codes[i].z), convert(codes[i].w));
+      for (int i = 0; i < 2; ++i) {
+        store(32 * i, piece.codes[i].x, piece.codes[i].y);
+        store(32 * i + 8, piece.codes[i].z, piece.codes[i].w);
       }
     }
   }
@@ -109,6 +135,7 @@ class Widener {
   const AttentionParameters& p_;
   Shared& shared_;
   int first_row_;
+  int64_t offset_ = 0;  // each lane looks up one of 32 tiles, so that they cost one latency
   Cursor<num_stages> fetched_, widened_;
 };
 

@@ -13,7 +13,7 @@ namespace tessera::cuda {
 inline constexpr int query_rows = 64;       // of a warpgroup's tile
 inline constexpr int warp_query_rows = 16;  // of a decode's tile over an 8-bit cache
 inline constexpr int prefill_warpgroups = 2;
-inline constexpr int max_decode_shares = 1024;
+inline constexpr int max_attention_blocks = 1024;  // of a prefill, or of one part of the heads in a decode
 
 // The kernels are compiled for these three. Other heads run as the next larger.
 constexpr int padded_head_size(int size) { return size <= 64 ? 64 : size <= 128 ? 128 : 256; }
@@ -135,23 +135,51 @@ struct AttentionCutter {
   }
 };
 
-// The prefill task that a block takes in a round. Rounds go back and forth, so that tasks of falling size add up
-// evenly.
-TESSERA_HOST_DEVICE constexpr int32_t task_of(int32_t round, int32_t block, int32_t num_blocks) {
-  return round * num_blocks + (round % 2 == 0 ? block : num_blocks - 1 - block);
-}
+struct alignas(8) PrefillTask {
+  int32_t item = -1;
+  int32_t part = 0;
+};
+
+// Prefill tasks are dealt in rounds of one for each block. Within a round, the longest task goes to the block that has
+// had the least work. Keeping the rounds in the list's order keeps the keys that they read in L2.
+struct PrefillRound {
+  int32_t lengths[max_attention_blocks];  // of the round's tasks; 0 past the last task
+  int32_t spare[max_attention_blocks];    // of each block: minus the lengths of its tasks so far
+  int32_t longest_first[max_attention_blocks];
+
+  // Two granules stand for a task's fixed cost.
+  TESSERA_HOST_DEVICE static constexpr int32_t length_of(const AttentionItem& item) {
+    return ceil_div(item.end_key - item.first_key, key_granule) + 2;
+  }
+
+  // Every task is ranked before any block asks for its own.
+  TESSERA_HOST_DEVICE constexpr void rank_task(int32_t task, int32_t num_blocks) {
+    longest_first[rank(lengths, task, num_blocks)] = task;
+  }
+  TESSERA_HOST_DEVICE constexpr int32_t task_of(int32_t block, int32_t num_blocks) const {
+    return longest_first[rank(spare, block, num_blocks)];
+  }
+
+ private:
+  TESSERA_HOST_DEVICE static constexpr int32_t rank(const int32_t* values, int32_t index, int32_t count) {
+    int32_t ahead = 0;
+    for (int32_t i = 0; i < count; ++i) ahead += values[i] + (i < index ? 1 : 0) > values[index] ? 1 : 0;
+    return ahead;
+  }
+};
 
 // The items of the layers that have one window.
 struct AttentionLists {
   int32_t window = 0;
   AttentionItem* prefills = nullptr;
-  int32_t* num_prefills = nullptr;
-  AttentionItem* decodes = nullptr;  // begins with each share's first item, which has no tokens if there is none
+  PrefillTask* prefill_tasks = nullptr;  // [round][block]; each block's last has no item
+  AttentionItem* decodes = nullptr;      // begins with each share's first item, which has no tokens if there is none
 };
 
 struct AttentionWork {
   QueryTiling prefill;
   QueryTiling decode;
+  int32_t prefill_blocks = 0;
   int32_t decode_shares = 0;  // each has a block for every part of the heads
   int32_t num_lists = 0;
   AttentionLists lists[2];
@@ -182,14 +210,18 @@ struct AttentionWork {
     const bool large_group = heads.num_query / heads.num_kv > query_rows / 2;
     AttentionWork work{.prefill = QueryTiling::of(heads, query_rows, large_group ? query_rows / 4 : query_rows),
                        .decode = QueryTiling::of(heads, decode_rows, decode_rows),
+                       .prefill_blocks = std::min(num_sms, max_attention_blocks),
                        .num_lists = workload.windows[0] == workload.windows[1] ? 1 : 2};
     work.decode_shares =
-        std::clamp(num_sms * decode_blocks_per_sm(heads.size) / work.decode.num_parts, 1, max_decode_shares);
+        std::clamp(num_sms * decode_blocks_per_sm(heads.size) / work.decode.num_parts, 1, max_attention_blocks);
+    const int64_t max_prefills = work.max_prefills(limits.max_tokens, limits.max_slices);
+    const int64_t max_decodes = work.max_decodes(limits.max_tokens, limits.max_slices);
     for (int i = 0; i < work.num_lists; ++i) {
       work.lists[i] = {
-          workload.windows.at(i), memory.take<AttentionItem>(work.max_prefills(limits.max_tokens, limits.max_slices)),
-          memory.take<int32_t>(1),
-          memory.take<AttentionItem>(work.decode_shares + work.max_decodes(limits.max_tokens, limits.max_slices))};
+          .window = workload.windows.at(i),
+          .prefills = memory.take<AttentionItem>(max_prefills),
+          .prefill_tasks = memory.take<PrefillTask>(max_prefills * work.prefill.num_parts + 2 * work.prefill_blocks),
+          .decodes = memory.take<AttentionItem>(work.decode_shares + max_decodes)};
     }
     const int64_t num_partials = int64_t{work.max_partials()} * work.decode.num_parts;
     const int64_t num_rows = num_partials * work.decode.tokens * work.decode.heads;

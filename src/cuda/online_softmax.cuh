@@ -11,14 +11,16 @@ class OnlineSoftmax {
   // `scale` multiplies scores into powers of two, and is positive.
   __device__ explicit OnlineSoftmax(float scale) : scale_(scale) {}
 
-  // Turns a block of scores into weights relative to the new maximum.
-  template <int width>
+  // Turns a block of scores into weights relative to the new maximum. The old one stays while no weight passes
+  // 2^slack, which spares most blocks their correction.
+  template <int slack, int width>
   __device__ void weigh(Accumulator<width>& scores) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float top = max_[row];
       for_each_in_row(scores, row, [&](float score) { top = fmaxf(top, score); });
       top = reduce_lanes(top, 4, Max{});
+      if (slack > 0 && (top - max_[row]) * scale_ <= slack) top = max_[row];
       correction_[row] = fast_exp2((max_[row] - top) * scale_);
       max_[row] = top;
     }

@@ -5,7 +5,7 @@ namespace tessera::cuda {
 namespace {
 
 constexpr int threads = 1024;
-static_assert(threads == max_decode_shares, "each thread looks after one share");
+static_assert(threads == max_attention_blocks, "each thread looks after one block or share");
 
 // The last slice that begins at or before the token. Padding slices are empty and come last.
 __device__ int slice_of(const Batch& batch, int token) {
@@ -34,9 +34,31 @@ __device__ int sum_before(int value, int& total) {
   return __reduce_add_sync(0xffffffff, lane < warp ? of_warp[lane] : 0) + sum - value;
 }
 
+__device__ void deal_prefills(const AttentionWork& work, const AttentionLists& lists, int num_prefills) {
+  __shared__ PrefillRound round;
+  const int num_parts = work.prefill.num_parts, num_tasks = num_prefills * num_parts, num_blocks = work.prefill_blocks;
+  const int own = threadIdx.x;
+  int first = 0;
+  for (int spare = 0; first < num_tasks; first += num_blocks) {
+    const bool exists = own < num_blocks && first + own < num_tasks;
+    round.lengths[own] = exists ? PrefillRound::length_of(lists.prefills[(first + own) / num_parts]) : 0;
+    round.spare[own] = spare;
+    __syncthreads();
+    if (own < num_blocks) round.rank_task(own, num_blocks);
+    __syncthreads();
+    if (own < num_blocks) {
+      const int dealt = round.task_of(own, num_blocks), task = first + dealt;
+      lists.prefill_tasks[first + own] = {task < num_tasks ? task / num_parts : -1, task % num_parts};
+      spare -= round.lengths[dealt];
+    }
+    __syncthreads();
+  }
+  if (own < num_blocks) lists.prefill_tasks[first + own] = {};
+}
+
 // The order of items in a list may vary from run to run. No sum depends on it.
 __device__ void list_attention(const Batch& batch, const AttentionWork& work, const AttentionLists& lists) {
-  __shared__ int num_prefills, num_decodes, num_partials, first_of_share[max_decode_shares];
+  __shared__ int num_prefills, num_decodes, num_partials, first_of_share[max_attention_blocks];
   if (threadIdx.x == 0) num_prefills = num_decodes = num_partials = 0;
   first_of_share[threadIdx.x] = -1;
 
@@ -79,7 +101,7 @@ __device__ void list_attention(const Batch& batch, const AttentionWork& work, co
     if (few) item.next = -1;
     lists.decodes[share] = item;
   }
-  if (threadIdx.x == 0) *lists.num_prefills = num_prefills;
+  deal_prefills(work, lists, num_prefills);
   __syncthreads();
 }
 

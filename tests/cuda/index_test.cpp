@@ -1,6 +1,8 @@
 // The Hopper back end's plans and index maths, which need no GPU. tests/ops checks its results.
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -125,13 +127,28 @@ TEST(StripLayout, FillsEachPageExactly) {
   }
 }
 
-TEST(AttentionWork, BlocksTakeEveryTaskOnce) {
-  for (int num_tasks = 0; num_tasks < 60; ++num_tasks) {
-    std::vector<int> taken(num_tasks);
-    for (int block = 0; block < 7; ++block) {
-      for (int round = 0; task_of(round, block, 7) < num_tasks; ++round) ++taken[task_of(round, block, 7)];
+// Several prompts make lengths that rise and fall, with which any fixed order of blocks can fall into step.
+TEST(PrefillRound, DealsEveryTaskOnceAndEvenly) {
+  constexpr int num_blocks = 132, num_parts = 8;
+  for (const int num_tiles : {16, 32, 33, 64}) {
+    const int num_tasks = 8 * num_tiles * num_parts;
+    std::vector<int> taken(round_up(num_tasks, num_blocks)), loads(num_blocks);
+    PrefillRound round{};
+    for (int first = 0; first < num_tasks; first += num_blocks) {
+      for (int i = 0; i < num_blocks; ++i) {
+        const AttentionItem item{.end_key = (num_tiles - (first + i) / num_parts % num_tiles) * key_granule};
+        round.lengths[i] = first + i < num_tasks ? PrefillRound::length_of(item) : 0;
+        round.spare[i] = -loads[i];
+      }
+      for (int task = 0; task < num_blocks; ++task) round.rank_task(task, num_blocks);
+      for (int block = 0; block < num_blocks; ++block) {
+        const int task = round.task_of(block, num_blocks);
+        ++taken[first + task];
+        loads[block] += round.lengths[task];
+      }
     }
-    ASSERT_EQ(taken, std::vector<int>(num_tasks, 1));
+    EXPECT_EQ(taken, std::vector<int>(taken.size(), 1));
+    EXPECT_LT(std::ranges::max(loads), 1.06 * std::reduce(loads.begin(), loads.end()) / num_blocks) << num_tiles;
   }
 }
 
