@@ -242,22 +242,8 @@ class CudaBackend final : public Backend {
     return queue_;
   }
 
-  // Passing the stream to a copy engine and back takes longer than a kernel needs for a step's inputs or tokens.
-  bool suits_a_kernel(const void* to, const void* from, int64_t bytes, cudaMemcpyKind kind) const {
-    const uintptr_t low_bits = reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes;
-    if (kind == cudaMemcpyDeviceToDevice || bytes == 0 || bytes > 64 << 10 || low_bits % 4 != 0) return false;
-    cudaPointerAttributes host{};
-    select();
-    check(cudaPointerGetAttributes(&host, kind == cudaMemcpyHostToDevice ? from : to), "copying memory");
-    return host.type == cudaMemoryTypeHost;
-  }
-
   void move(void* to, const void* from, int64_t bytes, cudaMemcpyKind kind) {
-    if (suits_a_kernel(to, from, bytes, kind)) {
-      copy_words(queue(), to, from, static_cast<int>(bytes / 4));
-    } else {
-      check(cudaMemcpyAsync(to, from, bytes, kind, queue().stream()), "copying memory");
-    }
+    check(cudaMemcpyAsync(to, from, bytes, kind, queue().stream()), "copying memory");
     queue_.fence();
   }
 

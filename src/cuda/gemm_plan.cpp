@@ -66,7 +66,7 @@ double estimate_us(int32_t num_rows, const BlockedWeight& weight, GemmConfig con
 
 GemmPlan plan_gemm(int32_t num_rows, const BlockedWeight& weight, const Chip& chip, bool may_split) {
   // Multicast shortens no single product. It saves power, which is what limits a long run of large ones.
-  const bool may_multicast = num_rows >= 256 && weight.num_experts == 1;
+  const bool may_multicast = num_rows > 1024 && weight.num_experts == 1;
   const int max_splits =
       weight.num_experts > 1 || !may_split ? 1 : std::clamp(weight.num_steps / 2, 1, tile::detail::max_gemm_splits);
   GemmPlan best;

@@ -21,9 +21,6 @@ void pack_rows(Queue& queue, const Weight& weight, int32_t first_row, const Host
 void pack_codes(Queue& queue, const Weight& weight, int32_t first_row, const HostCodes& rows);
 void randomize(Queue& queue, const Weight& weight, uint64_t seed, float deviation);
 
-// Either side may be pinned host memory.
-void copy_words(Queue& queue, void* to, const void* from, int count);
-
 void prepare(Queue& queue, const Batch& batch, const AttentionWork& work);
 void embed(Queue& queue, const Embed& op);
 void add_norm(Queue& queue, const AddNorm& op);

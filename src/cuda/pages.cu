@@ -1,4 +1,4 @@
-// Copies that kernels make: pages of the KV cache, in every layer at once, and a step's few words to and from the host.
+// Copies pages of the KV cache, in every layer at once.
 #include "cuda/common.cuh"
 
 namespace tessera::cuda {
@@ -25,18 +25,7 @@ __global__ void __launch_bounds__(threads) copy_pages_kernel(CopyPages op) {
   }
 }
 
-__global__ void copy_words_kernel(uint32_t* to, const uint32_t* from, int count) {
-  wait_for_previous_kernel();
-  const int index = blockIdx.x * threads + threadIdx.x;
-  if (index < count) to[index] = from[index];
-}
-
 }  // namespace
-
-void copy_words(Queue& queue, void* to, const void* from, int count) {
-  enqueue(queue, "copying memory", copy_words_kernel, {.grid = dim3(ceil_div(count, threads)), .threads = threads},
-          static_cast<uint32_t*>(to), static_cast<const uint32_t*>(from), count);
-}
 
 void copy_pages(Queue& queue, const CopyPages& op) {
   if (op.num_copies == 0) return;
