@@ -35,7 +35,7 @@ std::string in_capitals(std::string text) {
 void refuse_lora_variants(const Settings& config) {
   constexpr std::string_view advice = "which is not supported. Merge the adapter into the model instead.";
   for (const char* key : {"modules_to_save", "layer_replication", "target_parameters", "trainable_token_indices",
-                          "alora_invocation_tokens", "arrow_config"}) {
+                          "alora_invocation_tokens", "arrow_config", "kasa_config"}) {
     if (config.has(key)) config.refuse(key, advice);
   }
   for (const std::string& key : config.keys()) {

@@ -1,5 +1,6 @@
 // The models that their makers publish as chatglm. ChatGLM2, ChatGLM3 and GLM-4 have the maths of glm.cpp. The first
 // ChatGLM-6B has two positions for each token, and the residual of DeepNorm (arXiv 2103.10360 and 2210.02414).
+#include <algorithm>
 #include <cmath>
 
 #include "model/family.h"
@@ -63,6 +64,21 @@ void read_first(const Settings& config, int32_t num_heads, ModelSpec& spec) {
   spec.two_positions = true;
 }
 
+// ChatGLM2 divides its positions by rope_ratio, and later models multiply theta by it. GLM-4 has a larger vocabulary,
+// but ChatGLM2 and 3 differ only in a name, which fine-tuning may replace or drop.
+bool ratio_divides_positions(const Settings& config, const ModelSpec& spec) {
+  constexpr int32_t glm4_vocab_size = 151552;
+  if (spec.vocab_size >= glm4_vocab_size) return false;
+  std::string name = config.text("_name_or_path").value_or("");
+  std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  const bool is_second = name.find("chatglm2") != std::string::npos;
+  if (is_second == (name.find("chatglm3") != std::string::npos)) {
+    config.refuse("rope_ratio",
+                  R"(which ChatGLM2 and ChatGLM3 apply differently. Set _name_or_path to "chatglm2" or "chatglm3".)");
+  }
+  return is_second;
+}
+
 void read_later(const Settings& config, int32_t num_heads, ModelSpec& spec) {
   require_flags(config, {"rmsnorm", "post_layer_norm"}, true);
   require_flags(config, {"apply_residual_connection_post_layernorm", "tie_word_embeddings"}, false);
@@ -78,9 +94,8 @@ void read_later(const Settings& config, int32_t num_heads, ModelSpec& spec) {
   spec.attention_out_bias = spec.mlp_bias = config.flag("add_bias_linear").value_or(false);
   spec.qkv_bias = spec.mlp_bias || config.flag("add_qkv_bias").value_or(false);
 
-  // ChatGLM2 divides its positions by rope_ratio, and later models multiply theta by it. Only their names differ.
   const double ratio = config.number("rope_ratio", 1e-3, 1e9).value_or(1);
-  const bool is_second = config.text("_name_or_path").value_or("").find("chatglm2") != std::string::npos;
+  const bool is_second = ratio != 1 && ratio_divides_positions(config, spec);
   check_rotated(config, "kv_channels", spec.heads.size / 2);
   spec.rope.frequencies = rope_frequencies(is_second ? 10000 : 10000 * ratio, spec.heads.size / 2);
   if (is_second) {

@@ -180,7 +180,14 @@ Rope read_rope(const Settings& config, const RopeOptions& options, ModelSpec& sp
     // Those who turn YaRN on seldom raise max_position_embeddings to the context that it is for.
     spec.max_context =
         static_cast<int32_t>(std::clamp<double>(factor * base.context, spec.max_context, max_model_context));
-    return scale_as_yarn(*rope, base, factor);
+    Rope scaled = scale_as_yarn(*rope, base, factor);
+    const double extra = rope->number("attn_factor", least_factor, most_factor).value_or(1);
+    if (extra != 1 && !rope->has("attention_factor")) {
+      spec.notice =
+          format_text("{} is ignored, as in transformers. To apply it, put attention_factor = {:.4f} beside it",
+                      rope->describe("attn_factor"), extra * scaled.magnitude);
+    }
+    return scaled;
   }
   if (type == "longrope") {
     spec.short_context = base.context;

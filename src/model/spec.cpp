@@ -56,10 +56,12 @@ void refuse_unsupported(const Settings& config) {
 }
 
 // Only a hint for choosing a type: each tensor carries its own. The default loses nothing, whatever they are.
-DType read_stored_dtype(const Settings& config) {
+// Where a block's output is normed, nothing in training bounds it, and in Gemma 3 and GLM-4-0414 it passes fp16's
+// range. Quantizers save those models as fp16 all the same.
+DType read_stored_dtype(const Settings& config, const ModelSpec& spec) {
   const std::optional<std::string> name = config.text(config.has("dtype") ? "dtype" : "torch_dtype");
   if (name == "bfloat16") return DType::bf16;
-  if (name == "float16") return DType::fp16;
+  if (name == "float16") return spec.output_norms ? DType::bf16 : DType::fp16;
   return DType::fp32;
 }
 
@@ -75,7 +77,7 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, const QuantizeOpt
   refuse_unsupported(config);
   ModelSpec spec = family.read(config);
   spec.family = family.model_type;
-  spec.stored_dtype = read_stored_dtype(config);
+  spec.stored_dtype = read_stored_dtype(config, spec);
   if (spec.layers.empty()) set_windows(config, 0, spec);
   spec.quantization = QuantizationPlan(folder, options);
   apply_quantization(spec);

@@ -64,7 +64,7 @@ struct Experts {
 struct ModelSpec {
   std::string family;                  // config.json's model_type
   const TensorNames* names = nullptr;  // static
-  DType stored_dtype = DType::fp32;    // as config.json declares it
+  DType stored_dtype = DType::fp32;    // as config.json declares it, but bf16 where fp16 would overflow
   std::string notice;                  // a sentence that whoever loads the model should see, or empty
   QuantizationPlan quantization;       // from which the layers' formats come
 

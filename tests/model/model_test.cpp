@@ -65,6 +65,8 @@ TEST(ModelSpec, UnsupportedAndAbsurdSettingsAreRefusedByName) {
       {"falcon", R"("new_decoder_architecture":true,"parallel_attn":false)", "parallel_attn"},
       {"chatglm", R"("quantization_bit":4)", "quantization_bit"},
       {"chatglm", R"("pre_seq_len":128)", "pre_seq_len"},
+      {"chatglm", R"("rope_ratio":16)", "Set _name_or_path"},
+      {"chatglm", R"("rope_ratio":16,"_name_or_path":"output/checkpoint-500")", "Set _name_or_path"},
       {"chatglm", R"("position_encoding_2d":false)", "position_encoding_2d"},
       {"qwen3", R"("layer_types":["full_attention","sliding_attention"])", "sliding_attention"},
       {"gpt2", R"("scale_attn_by_inverse_layer_idx":true)", "scale_attn_by_inverse_layer_idx"},
@@ -109,6 +111,28 @@ TEST(ModelSpec, SmallSettingsAreRead) {
   EXPECT_EQ(spec_of("llama", R"("torch_dtype":"float16")").stored_dtype, DType::fp16);
   EXPECT_EQ(spec_of("llama", R"("dtype":"bfloat16","torch_dtype":"float16")").stored_dtype, DType::bf16);
   EXPECT_EQ(spec_of("gpt2", R"("scale_attn_weights":false)").attention_scale, 1);
+}
+
+TEST(ModelSpec, FamiliesThatOverflowFp16AreNotGivenIt) {
+  for (const char* family : {"gemma2", "gemma3_text", "glm4"}) {
+    EXPECT_EQ(spec_of(family, R"("torch_dtype":"float16")").stored_dtype, DType::bf16) << family;
+  }
+  EXPECT_EQ(spec_of("gemma3", R"("dtype":"float16","text_config":{"vocab_size":8})").stored_dtype, DType::bf16);
+}
+
+TEST(ModelSpec, OnlyChatGlm2DividesPositionsByItsRopeRatio) {
+  const auto fastest = [](const std::string& settings) { return spec_of("chatglm", settings).rope.frequencies[0]; };
+  EXPECT_EQ(fastest(R"("rope_ratio":16,"_name_or_path":"ZhipuAI/ChatGLM2-6B-32K")"), 1.0f / 16);
+  EXPECT_EQ(fastest(R"("rope_ratio":50,"_name_or_path":"ZhipuAI/ChatGLM3-6B-32K")"), 1);
+  EXPECT_EQ(fastest(R"("rope_ratio":500,"padded_vocab_size":151552)"), 1);
+  EXPECT_EQ(fastest(R"("rope_ratio":1)"), 1);
+}
+
+// DeepSeek-R1-0528-Qwen3-8B has one, which cancels YaRN's own factor.
+TEST(ModelSpec, AnAttnFactorThatIsNotAppliedIsAnnounced) {
+  const std::string yarn = R"("rope_scaling":{"rope_type":"yarn","factor":4,"attn_factor":0.8782488562869419)";
+  EXPECT_THAT(spec_of("qwen3", yarn + "}").notice, HasSubstr("attention_factor = 1.0000"));
+  EXPECT_EQ(spec_of("qwen3", yarn + R"(,"attention_factor":1})").notice, "");
 }
 
 TEST(ModelSpec, AByteOrderMarkAndCrlfChangeNothing) {
@@ -299,7 +323,8 @@ TEST_F(StoredAdapter, SettingsThatAreNotSupportedAreRefusedByName) {
   for (const std::string setting :
        {R"("use_dora":true)", R"("modules_to_save":["lm_head"])", R"("bias":"all")", R"("lora_bias":true)",
         R"("init_lora_weights":"pissa")", R"("target_parameters":["x"])", R"("layer_replication":[[0,1]])",
-        R"("alora_invocation_tokens":[1])", R"("task_type":"SEQ_CLS")", R"("alpha_pattern":{"(":1})", R"("r":"8")"}) {
+        R"("alora_invocation_tokens":[1])", R"("task_type":"SEQ_CLS")", R"("alpha_pattern":{"(":1})", R"("r":"8")",
+        R"("kasa_config":{"beta":0.0001})"}) {
     EXPECT_THAT(lora_error(setting), HasSubstr("has " + setting.substr(1, setting.find('"', 1) - 1) + " = "));
   }
   EXPECT_THAT(error_of([&] { open(R"("peft_type":"PREFIX_TUNING")"); }), HasSubstr("PREFIX_TUNING"));
