@@ -8,13 +8,22 @@ import argparse
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
+from transformers.models.falcon.modeling_falcon import build_alibi_tensor
 
 NUM_SAMPLES = 4
 
 
+def unrounded_alibi(mask, num_heads, dtype):
+    """Falcon's slopes times the positions, which transformers rounds to bf16 even in an fp32 model."""
+    slopes = build_alibi_tensor(torch.ones(1, 2, dtype=torch.long), num_heads, dtype)[..., 1:]
+    return slopes * torch.arange(mask.shape[1])
+
+
+@mock.patch(f"{build_alibi_tensor.__module__}.build_alibi_tensor", unrounded_alibi)
 def their_logits(model, tokens, num_layers):
     decoder = model.get_decoder()
     name = "h" if hasattr(decoder, "h") else "layers"

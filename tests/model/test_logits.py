@@ -14,7 +14,7 @@ import torch
 import transformers
 from compare_layers import first_differing_layer
 from safetensors.torch import save_file
-from variants import DTYPES, VARIANTS, write_checkpoint
+from variants import DTYPES, VARIANTS, Variant, falcon, make_model, write_checkpoint
 
 # PyTorch's threads spin while they wait for each other, which takes minutes on a busy machine.
 torch.set_num_threads(1)
@@ -208,3 +208,21 @@ def test_the_first_layer_that_differs_is_found(build_dir, folders):
     for layer in 2, 1, 0:
         model.get_decoder().layers[layer].mlp.up_proj.weight.data[0] *= -1
         assert first_differing_layer(command, model, 20, 1e-4) == layer
+
+
+def test_alibi_slopes_that_are_not_powers_of_two_are_those_of_transformers(build_dir, tmp_path):
+    write_checkpoint(Variant("falcon", falcon(12, alibi=True, num_hidden_layers=1)), tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert first_differing_layer([build_dir / "dump_logits", tmp_path, "cpu", "fp32"], model, 300, 2e-5) is None
+
+
+def test_a_residual_beyond_the_range_of_fp16_does_not_overflow(device, build_dir, tmp_path):
+    """Published Gemma 3 weights have such a residual."""
+    name = "gemma3-text"
+    model = make_model(VARIANTS[name])
+    model.model.layers[0].post_feedforward_layernorm.weight.data.fill_(5e4)
+    model.save_pretrained(tmp_path)
+    assert not reference_logits(name, tmp_path, "fp16").isfinite().all()
+    truth = reference_logits(name, tmp_path, "fp32")
+    ours = run_steps(build_dir, tmp_path, device, "fp16")
+    assert (ours - truth).norm() < 0.02 * truth.norm()
