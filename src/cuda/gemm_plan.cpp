@@ -51,7 +51,10 @@ double estimate_us(int32_t num_rows, const BlockedWeight& weight, GemmConfig con
   const double cache_us = 0.827e-7 * num_tiles * num_splits * num_steps * stage_bytes;
 
   const double idle_share = 1 - static_cast<double>(num_tiles) * num_splits / num_rounds / chip.num_sms();
-  const double weight_bytes = static_cast<double>(weight.bytes()) * num_used / weight.num_experts;
+  // In a model, though not in that sweep, a decode's first weights arrive while a small kernel runs.
+  const double early_bytes = weight.num_experts == 1 && num_rows <= 64 ? 8e6 : 0;
+  const double weight_bytes =
+      std::max(static_cast<double>(weight.bytes()) * num_used / weight.num_experts - early_bytes, 0.0);
   const double memory_us =
       weight_bytes / chip.bytes_per_us * (1 + 0.09 * idle_share + (tiles_down > num_used ? 0.332 : 0));
 
