@@ -15,16 +15,14 @@ endif()
 # Each layer may use only those before it.
 set(layers base text grammar checkpoint ops cpu cuda model schedule runner engine calibrate protocol server cli)
 foreach(layer IN LISTS layers)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
-    add_subdirectory(src/${layer})
-  endif()
+  add_subdirectory(src/${layer})
 endforeach()
 
 if(TESSERA_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
   # Some layers are tested only from Python.
-  foreach(layer IN LISTS layers ITEMS tile decoding quantization)
+  foreach(layer IN LISTS layers ITEMS tile quantization)
     if(EXISTS ${PROJECT_SOURCE_DIR}/tests/${layer}/CMakeLists.txt)
       add_subdirectory(tests/${layer})
     endif()
