@@ -68,6 +68,10 @@ file(CONFIGURE OUTPUT ${xgrammar_root}/cpp/unit.cc CONTENT "${xgrammar_unit}")
 add_library(xgrammar OBJECT ${xgrammar_root}/cpp/unit.cc)
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17)
 target_compile_options(xgrammar PRIVATE -w -O1)
+# No fuzzer reaches it, and instrumenting it takes minutes.
+if(TESSERA_FUZZ)
+  target_compile_options(xgrammar PRIVATE -O0 -fno-sanitize=all)
+endif()
 target_compile_definitions(xgrammar PUBLIC XGRAMMAR_LOG_CUSTOMIZE=1 XGRAMMAR_ENABLE_CPPTRACE=0)
 target_include_directories(xgrammar SYSTEM PUBLIC ${xgrammar_root}/include ${xgrammar_root}/cpp
   ${xgrammar_root}/3rdparty/picojson ${xgrammar_root}/3rdparty/dlpack/include)
