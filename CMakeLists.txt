@@ -22,7 +22,7 @@ if(TESSERA_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
   # Some layers are tested only from Python.
-  foreach(layer IN LISTS layers ITEMS tile quantization)
+  foreach(layer IN LISTS layers ITEMS tile)
     if(EXISTS ${PROJECT_SOURCE_DIR}/tests/${layer}/CMakeLists.txt)
       add_subdirectory(tests/${layer})
     endif()
