@@ -10,7 +10,9 @@
 #include "tessera/tile/arch/launch.cuh"
 #include "tessera/tile/epilogue/store.cuh"
 #include "tessera/tile/epilogue/terms.cuh"
+#include "tessera/tile/gemm/expert_tiles.cuh"
 #include "tessera/tile/gemm/products.cuh"
+#include "tessera/tile/gemm/split_sums.cuh"
 #include "tessera/tile/ring.cuh"
 
 namespace tessera::tile::detail {
@@ -42,14 +44,6 @@ class HopperGemm {
   static constexpr bool staged = config.rows >= 128;
   static constexpr int direct_rows = std::min(config.rows, 32);
   static constexpr int chunk_rows = staged ? StagedStore::chunk_rows : direct_rows;
-  // Split sums are shared out in batches of rows. A group is eight rows: four registers in each thread.
-  static constexpr int batch_groups = config.rows == 128 ? 4 : config.rows >= 64 ? 2 : 1;
-  static constexpr int num_batches = config.rows / 8 / batch_groups;
-  static constexpr int max_parts = [] {
-    int most = 0;
-    for (int splits = 2; splits <= max_gemm_splits; ++splits) most = std::max(most, round_up(num_batches, splits));
-    return most;
-  }();
 
   using Block = typename Product::Block;
   using InputTile = SharedTile<typename Product::Input, config.rows, Block::format.depth()>;
@@ -71,7 +65,7 @@ class HopperGemm {
   struct Shared {
     union {
       Stage stages[num_stages];
-      float4 parts[max_parts][batch_groups][consumer_threads];
+      SplitSums<config.rows, chunk_rows, consumer_threads> split_sums;
     };
     Store stores[num_consumers];
     Ring<num_stages> ring;
@@ -155,32 +149,10 @@ class HopperGemm {
     return {p.first_steps[blockIdx.y], p.first_steps[blockIdx.y + 1]};
   }
 
-  // By one warp. Each lane counts the tiles of some consecutive experts.
-  __device__ static void list_expert_tiles(const Parameters& p, ExpertTiles& list) {
-    constexpr int each = max_gemm_experts / warp_threads;
-    const int lane = threadIdx.x % warp_threads, first = lane * each;
-    wait_for_previous_kernel();
-    int rows[each + 1], num_tiles = 0;
-#pragma unroll
-    for (int i = 0; i <= each; ++i) rows[i] = p.problem.expert_offsets[min(first + i, p.problem.blocks.num_experts)];
-#pragma unroll
-    for (int i = 0; i < each; ++i) num_tiles += ceil_div(rows[i + 1] - rows[i], config.rows);
-    int end = num_tiles;
-    for (int distance = 1; distance < warp_threads; distance *= 2) {
-      const int before = __shfl_up_sync(0xffffffff, end, distance);
-      if (lane >= distance) end += before;
-    }
-#pragma unroll
-    for (int i = each; i > 0; --i) {
-      list.first_rows[first + i] = rows[i], list.first_tile_rows[first + i] = end;
-      end -= ceil_div(rows[i] - rows[i - 1], config.rows);
-    }
-    if (first == 0) list.first_rows[0] = rows[0], list.first_tile_rows[0] = 0;
-  }
-
   __device__ static void wait_for_expert_tiles(const Parameters& p, Shared& shared, bool makes_them) {
     __syncwarp();
-    if (makes_them) list_expert_tiles(p, shared.experts);
+    if (makes_them)
+      list_expert_tiles<config.rows>(p.problem.expert_offsets, p.problem.blocks.num_experts, shared.experts);
     sync_threads(1 + num_consumers, threads);
   }
 
@@ -317,7 +289,8 @@ class HopperGemm {
       // too seldom to stay in the cache, takes longer than running it.
       const int first_row = tile.origin.row;
       const auto chunk = [&](int row) { return terms.template apply<chunk_rows>(sums, row - first_row); };
-      if (config.multicast == 1 && gridDim.y > 1) return add_splits(p, shared, chunk, tile);
+      if (config.multicast == 1 && gridDim.y > 1)
+        return shared.split_sums.finish(shared.parts_arrived, chunk, tile, p.epilogue, out);
       if (!p.epilogue.needs_rare && (staged ? StagedStore::can_store(out, has_experts(p)) : out.is_only_halves())) {
 #pragma unroll 1
         do {
@@ -340,64 +313,6 @@ class HopperGemm {
     if constexpr (staged) StagedStore::drain();
     // A block may not end while a peer can still arrive on its barriers.
     if constexpr (config.multicast > 1) cluster_arrive_relaxed(), cluster_wait();
-  }
-
-  // The blocks take the batches in turn. Once none needs its stages, each puts every batch of its sums in the block
-  // that finishes it, where the parts of a batch lie side by side.
-  template <class Chunk>
-  __device__ static void add_splits(const Parameters& p, Shared& shared, Chunk chunk_at, const GemmTile& tile) {
-    constexpr int batch_rows = 8 * batch_groups;
-    const int num_splits = gridDim.y, num_rows = tile.end_row - tile.origin.row;
-    cluster_arrive_relaxed();
-    if (threadIdx.x == 0) {
-      int num_parts = 0;
-      for (int batch = blockIdx.y; batch * batch_rows < num_rows; batch += num_splits) num_parts += num_splits - 1;
-      shared.parts_arrived.arrive_expecting(num_parts * sizeof(shared.parts[0]));
-    }
-    cluster_wait();
-
-    int owner = 0, part = blockIdx.y;
-#pragma unroll 1
-    for (int row = 0; row < num_rows; row += chunk_rows) {
-      const Accumulator<chunk_rows> chunk = chunk_at(tile.origin.row + row);
-#pragma unroll
-      for (int batch = 0; batch < chunk_rows / batch_rows; ++batch) {
-        if (row + batch * batch_rows >= num_rows) break;
-#pragma unroll
-        for (int i = 0; i < batch_groups; ++i) {
-          const float* v = chunk.values + 4 * (batch * batch_groups + i);
-          if (owner == blockIdx.y) {
-            shared.parts[part][i][threadIdx.x] = {v[0], v[1], v[2], v[3]};
-          } else {
-            send_to_peer(&shared.parts[part][i][threadIdx.x], v, shared.parts_arrived, owner);
-          }
-        }
-        if (++owner == num_splits) owner = 0, part += num_splits;
-      }
-    }
-
-    shared.parts_arrived.wait(0);
-#pragma unroll 1
-    for (int first = 0; (first + blockIdx.y) * batch_rows < num_rows; first += num_splits) {
-      Accumulator<batch_rows> total{};
-#pragma unroll 1
-      for (int split = 0; split < num_splits; ++split) {
-#pragma unroll
-        for (int i = 0; i < batch_groups; ++i) {
-          const float4 four = shared.parts[first + split][i][threadIdx.x];
-          float* v = total.values + 4 * i;
-          v[0] += four.x, v[1] += four.y, v[2] += four.z, v[3] += four.w;
-        }
-      }
-      const GemmTile share{{tile.origin.row + static_cast<int>(first + blockIdx.y) * batch_rows, tile.origin.column},
-                           tile.end_row};
-      const GemmOutput& out = p.problem.out;
-      if (!p.epilogue.needs_rare && out.is_only_halves()) {
-        store_halves(apply_epilogue(total, share, out.gated, p.epilogue.common), out);
-      } else {
-        store_directly(apply_epilogue(total, share, out.gated, p.epilogue), out);
-      }
-    }
   }
 };
 
