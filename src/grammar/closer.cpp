@@ -262,6 +262,7 @@ void Closer::narrow(std::span<uint32_t> mask, int64_t num_tokens_left) {
   int num_allowed = 0;
   for (const uint32_t word : mask) num_allowed += std::popcount(word);
   const std::span<const uint32_t> leavers = spellings_->leavers();
+  const std::vector<uint32_t> whole(mask.begin(), mask.end());
   const std::string_view planned = spellings_->first_token(*ending);
   for (size_t word = 0; word < std::min(mask.size(), leavers.size()); ++word) {
     const uint32_t tried = num_allowed <= max_tried_tokens ? ~0U : leavers[word];
@@ -272,6 +273,8 @@ void Closer::narrow(std::span<uint32_t> mask, int64_t num_tokens_left) {
       if (!stays) mask[word] &= ~(1U << bit);
     }
   }
+  // The ending may belong to an alternative that a string has grown too long for, which only the matcher knows.
+  if (std::ranges::all_of(mask, [](uint32_t word) { return word == 0; })) std::ranges::copy(whole, mask.begin());
 }
 
 }  // namespace tessera::grammar

@@ -36,17 +36,21 @@ void check_utf8(std::string_view text) {
   }
 }
 
-// The text without its comments and the insides of its strings and character classes.
+bool is_in_name(char byte) {
+  return std::isalnum(static_cast<unsigned char>(byte)) != 0 || byte == '_' || byte == '-' || byte == '.';
+}
+
+// The text with spaces for its comments and the insides of its strings and character classes.
 std::string outline(std::string_view ebnf) {
-  std::string outside;
+  std::string outside(ebnf.size(), ' ');
   char closer = 0;
   for (size_t i = 0; i < ebnf.size(); ++i) {
     const char byte = ebnf[i];
     if (closer == 0) {
       closer = byte == '"' ? '"' : byte == '[' ? ']' : byte == '#' ? '\n' : 0;
-      if (byte != '#') outside += byte;
+      if (byte != '#') outside[i] = byte;
     } else if (byte == closer || byte == '\n' || byte == '\r') {
-      outside += byte;
+      outside[i] = byte;
       closer = 0;
     } else if (byte == '\\' && closer != '\n') {
       ++i;
@@ -65,7 +69,7 @@ void check_plain_ebnf(std::string_view ebnf) {
   std::string marks;  // everything but white space
   for (const char byte : outline(ebnf) + ' ') {
     if (std::isspace(static_cast<unsigned char>(byte)) == 0) marks += byte;
-    if (std::isalnum(static_cast<unsigned char>(byte)) != 0 || byte == '_' || byte == '-' || byte == '.') {
+    if (is_in_name(byte)) {
       name += byte;
       continue;
     }
@@ -83,6 +87,24 @@ void check_plain_ebnf(std::string_view ebnf) {
   if (marks.find("(=") != std::string::npos) fail("it has a lookahead, which is not supported.");
   if (marks.find("]::=") != std::string::npos) fail("it has options on a rule, which are not supported.");
   if (marks.find("root::=") == std::string::npos) fail("it has no rule named `root`.");
+}
+
+// Writes out the two things in GBNF that xgrammar does not read: an empty alternative, and a dot for any character.
+std::string spelled_out(std::string_view ebnf) {
+  const std::string marks = ' ' + outline(ebnf) + ' ';
+  std::string text;
+  char last = ' ';  // that is not white space
+  for (size_t i = 0; i < ebnf.size(); ++i) {
+    const char mark = marks[i + 1];
+    if (last == '|' ? mark == '|' || mark == ')' : mark == '|' && (last == '=' || last == '(')) text += R"("")";
+    if (mark == '.' && !is_in_name(marks[i]) && !is_in_name(marks[i + 2])) {
+      text += R"([\u0000-\U0010FFFF])";
+    } else {
+      text += ebnf[i];
+    }
+    if (std::isspace(static_cast<unsigned char>(mark)) == 0) last = mark;
+  }
+  return text + (last == '|' ? "\n\"\"\n" : "\n");
 }
 
 class Writer {
@@ -130,7 +152,7 @@ class Writer {
       std::string_view text = ebnf.rules;
       if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
       check_plain_ebnf(text);
-      user_rules_ = std::string(text) + '\n';
+      user_rules_ = spelled_out(text);
       return Item{"root"};
     });
   }

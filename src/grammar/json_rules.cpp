@@ -40,6 +40,18 @@ struct Marks {
   Sequence close;
 };
 
+// Whether a text that has reached `length` characters may always end, wherever it stands.
+bool may_end_after(const Language& texts, int64_t length) {
+  for (int state = 0; std::cmp_less(state, texts.states.size()); ++state) {
+    const bool accepts = texts.states[state].accepts;
+    if (!accepts && --length < 0) return false;
+    for (const Language::Edge& edge : texts.states[state].edges) {
+      if (!texts.states[edge.target].accepts && (accepts || edge.target <= state)) return false;
+    }
+  }
+  return true;
+}
+
 class SchemaWriter {
  public:
   SchemaWriter(JsonRules& json, std::string_view schema)
@@ -170,16 +182,38 @@ class SchemaWriter {
 
   Sequence string(const Shape& shape) {
     const Item quote = literal("\"");
-    if (blaming(shape, {"pattern", "format"}, [&] { return content(shape); })) {
-      return {quote, rules_.spell(strings(shape, Language::any()), Spelling::json_string, {quote})};
+    if (!shape.shunned_patterns.empty() || !shape.shunned_strings.empty()) return {quote, rest_of_string(shape)};
+    // One format within lengths can take thousands of rules, so strings with the same conditions share them.
+    std::string description = format_text("string {} {}", shape.min_size, shape.max_size);
+    for (const Json* node : shape.nodes) {
+      for (const char* keyword : {"pattern", "format"}) {
+        if (const Json* text = schema_.find(*node, keyword)) description += keyword + text->dump();
+      }
     }
-    if (shape.min_size == 0 && shape.max_size == unbounded) return {quote, json_.string};
-    const auto [entry, is_new] = json_.scalars.try_emplace(format_text("string {} {}", shape.min_size, shape.max_size));
-    if (is_new) entry->second = counted_string(shape.min_size, shape.max_size);
+    budget_.spend(description.size());
+    const auto [entry, is_new] = json_.scalars.try_emplace(description);
+    if (is_new) entry->second = rest_of_string(shape);
     return {quote, entry->second};
   }
 
-  // What follows the opening quote. Towards the maximum, an escape counts as the characters that spell it.
+  // What follows the opening quote.
+  Item rest_of_string(const Shape& shape) {
+    if (!blaming(shape, {"pattern", "format"}, [&] { return content(shape); })) {
+      return counted_string(shape.min_size, shape.max_size);
+    }
+    const Item quote = literal("\"");
+    // Where xgrammar can do the counting, the maximum takes no states and need not be lowered.
+    if (shape.max_size != unbounded && shape.max_size - shape.min_size > max_unrolled_length) {
+      Shape endless = shape;
+      endless.max_size = unbounded;
+      if (const Language texts = strings(endless, Language::any()); may_end_after(texts, shape.max_size)) {
+        return rules_.add({{rules_.limited(rules_.spell(texts, Spelling::json_string, {}), shape.max_size), quote}});
+      }
+    }
+    return rules_.spell(strings(shape, Language::any()), Spelling::json_string, {quote});
+  }
+
+  // Towards the maximum, an escape counts as the characters that spell it.
   Item counted_string(int64_t min, int64_t max) {
     const Item quote = literal("\"");
     const Item plain{std::string(plain_character)};

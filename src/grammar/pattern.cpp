@@ -43,23 +43,46 @@ struct Piece {
   int exit;
 };
 
+// What the text must begin with, or must not.
+struct Lookahead {
+  std::string_view pattern;
+  bool negated;
+};
+
 class Parser {
  public:
   Parser(std::string_view pattern, Budget& budget) : pattern_(pattern), rest_(pattern), budget_(budget) {}
 
   // It starts at the first node and accepts at the last.
   std::vector<Node> parse(bool anywhere) {
+    read_lookaheads(anywhere);
     const int start = add({});
     const Piece whole = alternatives(0);
     if (!rest_.empty()) refuse("a ) that closes nothing");
     link(start, whole.entry);
-    if (anywhere) loop_on_anything(start);
+    if (anywhere && lookaheads_.empty()) loop_on_anything(start);
     const int end = add({});
     link(whole.exit, end);
     return std::move(nodes_);
   }
 
+  // The nodes leave these out.
+  const std::vector<Lookahead>& lookaheads() const { return lookaheads_; }
+
  private:
+  // Those that stand at the start of the text are conditions on all of it.
+  void read_lookaheads(bool anywhere) {
+    if (!take("^") && anywhere) return;
+    for (bool negated = false; (negated = take("(?!")) || take("(?=");) {
+      const std::string_view inside = rest_;
+      alternatives(1);
+      lookaheads_.push_back({inside.substr(0, inside.size() - rest_.size()), negated});
+      if (!take(")")) refuse("a ( that is not closed");
+    }
+    nodes_.clear();
+    if (lookaheads_.empty()) rest_ = pattern_;
+  }
+
   [[noreturn]] void refuse(std::string_view what) const {
     fail("it has {} near byte {}. Rewrite it.", what, pattern_.size() - rest_.size());
   }
@@ -97,6 +120,7 @@ class Parser {
         last = piece.exit;
       }
       link(last, whole.exit);
+      if (depth == 0 && !lookaheads_.empty() && take("|")) refuse("a lookahead in only one of its alternatives");
     } while (take("|"));
     return whole;
   }
@@ -112,7 +136,8 @@ class Parser {
   }
 
   Piece group(int depth) {
-    if (take("?=") || take("?!") || take("?<=") || take("?<!")) refuse("a lookahead or lookbehind");
+    if (take("?=") || take("?!")) refuse("a lookahead that does not follow the opening ^");
+    if (take("?<=") || take("?<!")) refuse("a lookbehind");
     if (take("?<") || take("?P<")) {
       const size_t name_end = rest_.find('>');
       if (name_end == std::string_view::npos) refuse("a group name that is not closed");
@@ -239,13 +264,14 @@ class Parser {
   std::string_view rest_;
   Budget& budget_;
   std::vector<Node> nodes_;
+  std::vector<Lookahead> lookaheads_;
 };
 
 // The subset construction.
 class Determinizer {
  public:
-  Determinizer(std::string_view pattern, bool anywhere, Budget& budget)
-      : nodes_(Parser(pattern, budget).parse(anywhere)), visits_(nodes_.size()), anywhere_(anywhere), budget_(budget) {}
+  Determinizer(std::vector<Node> nodes, bool anywhere, Budget& budget)
+      : nodes_(std::move(nodes)), visits_(nodes_.size()), anywhere_(anywhere), budget_(budget) {}
 
   Language run() {
     state_after({0}, true);
@@ -332,13 +358,21 @@ class Determinizer {
   std::vector<const Subset*> subsets_;  // by state
 };
 
+Language texts_of(std::string_view pattern, bool anywhere, Budget& budget) {
+  Parser parser(pattern, budget);
+  Language texts = Determinizer(parser.parse(anywhere), anywhere, budget).run();
+  for (const auto& [inside, negated] : parser.lookaheads()) {
+    const Language seen = texts_of(format_text("^(?:{})", inside), true, budget);
+    texts = negated ? subtract(texts, seen, budget) : intersect(texts, seen, budget);
+  }
+  return texts;
+}
+
 }  // namespace
 
-Language texts_matching(std::string_view pattern, Budget& budget) { return Determinizer(pattern, false, budget).run(); }
+Language texts_matching(std::string_view pattern, Budget& budget) { return texts_of(pattern, false, budget); }
 
-Language texts_containing(std::string_view pattern, Budget& budget) {
-  return Determinizer(pattern, true, budget).run();
-}
+Language texts_containing(std::string_view pattern, Budget& budget) { return texts_of(pattern, true, budget); }
 
 std::string escape_pattern(std::string_view text) {
   std::string pattern;

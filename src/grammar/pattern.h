@@ -1,4 +1,4 @@
-// Regular expressions as ECMAScript reads them. Whatever an automaton cannot do, such as look ahead, is an Error.
+// Regular expressions as ECMAScript reads them. Whatever an automaton cannot do, such as look behind, is an Error.
 #pragma once
 
 #include <string>

@@ -50,6 +50,12 @@ def test_a_reply_that_cannot_end_in_time_is_left_alone(driver):
     assert driver.accepts('{ "note": "the quick brown fox", "id": 12 }', schema=NOTE, max_tokens=3)
 
 
+def test_an_ending_that_a_long_string_ruled_out_does_not_fail_the_reply(driver):
+    short = {"properties": {"note": {"type": "string", "maxLength": 3}}, "required": ["note"]}
+    answer = driver.ask(schema={"anyOf": [short, NOTE]}, max_tokens=30, walks=4)
+    assert all(isinstance(ids, list) for ids in answer["walks"]), answer
+
+
 def test_a_tool_call_is_not_closed_early(grammars):
     call = json.dumps({"note": "the quick brown fox, " * 9, "id": 12})
     tools = [["write", "", json.dumps(NOTE), ""]]

@@ -12,6 +12,7 @@ STRING = {"type": "string"}
 INTEGER = {"type": "integer"}
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 
 
 def record(required=(), **properties):
@@ -39,6 +40,12 @@ ENFORCED = [
     ({"type": "string", "pattern": "^a|b$", "minLength": 2, "maxLength": 4}, ["axyz", "xb"]),
     ({"type": "string", "format": "uri", "minLength": 1, "maxLength": 2083}, ["https://example.com/" + "a" * 90]),
     ({"type": "string", "format": "password"}, ["anything"]),
+    (STRING | {"format": "email", "pattern": ZOD_EMAIL}, ["first.last@example.com"]),
+    (STRING | {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, ["-1.50", ".5"]),  # pydantic's Decimal
+    (STRING | {"pattern": "^(?=.*a)(?!ab|b)[a-c]{2}"}, ["ca", "ccxa", "aab"]),
+    (STRING | {"pattern": "^[^<>]*$", "maxLength": 1000}, ["", "a\n" + "é" * 990]),
+    (record(**{f"u{i}": STRING | {"format": "uri", "maxLength": 2083} for i in range(20)}), [{"u19": "a:b"}]),
+    (record(**{name: STRING | {"pattern": f"^{name}$"} for name in "ab"}, c=STRING), [{"a": "a", "b": "b", "c": ""}]),
     ({"type": "integer", "minimum": -17, "exclusiveMaximum": 230}, [-17, 0, 99, 229]),
     ({"type": "integer", "minimum": 2**63 - 2, "maximum": 2**63 + 1}, [2**63 - 2, 2**63 + 1]),
     ({"type": "integer", "minimum": 0.5, "multipleOf": 7}, [7, 1001]),
@@ -116,7 +123,8 @@ REFUSED = [
     ({"unevaluatedProperties": False}, "`unevaluatedProperties`"),
     ({"$dynamicRef": "#a"}, "`$dynamicRef`"),
     ({"pattern": "(a"}, "`pattern`"),
-    ({"pattern": "^(?!a)"}, "`pattern`"),
+    ({"pattern": "(?!a)b"}, "`pattern`"),
+    ({"pattern": "^(?!a)b|c"}, "`pattern`"),
     ({"pattern": "a.{40}$"}, "`pattern`"),
     ({"patternProperties": {"[": {}}}, "`patternProperties`"),
     ({"pattern": "^a+$", "minLength": 10**6}, "`minLength`"),
@@ -194,6 +202,14 @@ def test_a_length_is_counted_exactly(grammars, maximum):
     for character in 'a中"':
         assert grammars.accepts(compact(character * maximum), schema=schema) or character == '"'
         assert not grammars.accepts(compact(character * (maximum + 1)), schema=schema)
+
+
+@pytest.mark.parametrize("pattern", ["^[ab]*$", "^a[ab]+$", "^(ab?)+$", "^(ab)+$", "b$", "^a{1,9}(ba*)?$"])
+def test_a_length_holds_beside_a_pattern(grammars, pattern):
+    schema = STRING | {"pattern": pattern, "minLength": 3, "maxLength": 71}
+    for text in [whole[:length] for whole in ("ab" * 40, "aab" + "a" * 80) for length in (2, 4, 70, 71, 72)]:
+        assert grammars.accepts(compact(text), schema=schema) == validator_for(schema).is_valid(text), text
+    check_walks(grammars, schema, 4, max_tokens=200)
 
 
 def test_a_declared_key_cannot_return_as_an_undeclared_one(grammars):

@@ -13,6 +13,7 @@ PATTERNS = {
     r"[\w.-]+@[a-c\]]\D\W": "a.-@]y!",
     r"(a*)*|(|b){2}": "",
     r"[α-ω中-文]\u00e9.": "βé\t",
+    r"(?=.*1)(?!11|2)[1-3]{2,3}": "321",
     r"a{x}(?P<name>b{0})(c{2}){1,2}": "a{x}cccc",
 }
 
@@ -54,6 +55,15 @@ def test_ebnf_recurses(grammars):
         assert len(match[1]) == len(match[2])
 
 
+def test_ebnf_has_empty_alternatives_and_a_dot(grammars):
+    ebnf = 'root ::= a.b ( | "|." |) c\r\na.b ::= | [.|] # |\r\nc ::= "c" | | "d" | # .'
+    texts = {a + b + c for a in ("", *".|") for b in ("", "|.") for c in ("", *"cd")}
+    assert set(grammars.walks(ebnf=ebnf)) <= texts
+    assert all(grammars.accepts(text, ebnf=ebnf) for text in texts)
+    for text in ("a", "ab", "a\n🦙", "aé中", "abcd"):
+        assert grammars.accepts(text, ebnf='root ::= "a".{1,2}') == (len(text) in (2, 3))
+
+
 def test_ebnf_that_leads_nowhere_fails_the_reply(grammars):
     assert "no token" in grammars.ask(ebnf='root ::= "a" loop\nloop ::= loop', walks=1)["walks"][0]
 
@@ -67,6 +77,8 @@ def test_a_long_chain_of_rules_compiles(grammars):
     ("job", "cause"),
     [
         ({"regex": "a(?=b)"}, "lookahead"),
+        ({"regex": "(?=a"}, "not closed"),
+        ({"regex": "(?<=a)b"}, "lookbehind"),
         ({"regex": r"(a)\1"}, r"escape \1"),
         ({"regex": r"\bx"}, r"escape \b"),
         ({"regex": r"\p{L}"}, r"escape \p"),
