@@ -135,9 +135,15 @@ const Tool* ReplySyntax::find_tool(std::string_view name) const {
 }
 
 ParameterType::ParameterType(const Tool* tool, const std::string& parameter) {
-  const Json* properties = tool != nullptr && tool->parameters ? member_of(*tool->parameters, "properties") : nullptr;
-  int num_visits = 64;
-  if (properties != nullptr) types_ = types_of(member_of(*properties, parameter), *tool->parameters, num_visits);
+  if (tool == nullptr || !tool->parameters) return;
+  const Json& root = *tool->parameters;
+  // The whole schema is a reference where pydantic writes a recursive model, or zod a named one.
+  const Json* reference = member_of(root, "$ref");
+  for (const Json* object : {&root, reference == nullptr ? nullptr : resolve(*reference, root)}) {
+    const Json* properties = object == nullptr ? nullptr : member_of(*object, "properties");
+    int num_visits = 64;
+    if (properties != nullptr) types_ &= types_of(member_of(*properties, parameter), root, num_visits);
+  }
 }
 
 bool ParameterType::is_always_string() const { return types_ == string_type; }

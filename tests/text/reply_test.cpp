@@ -1,6 +1,7 @@
 // A reply is the same however its text is cut, and what has been sent of it is never taken back.
 #include <gtest/gtest.h>
 
+#include <nlohmann/json.hpp>
 #include <random>
 
 #include "base/format.h"
@@ -116,6 +117,15 @@ TEST(ReplyParser, Qwen3CoderWritesStringsBare) {
                "<tool_call>\n<function=f>\n<parameter=s>\n \"é\"\n\n</parameter>\n<parameter=b>True</parameter>\n"
                "</function>\n</tool_call>\n<tool_call><function=g></function>",
                R"(||f({"s": " \"é\"\n", "b": true})g({}))");
+}
+
+TEST(ReplyParser, Qwen3CoderTypesArgumentsThroughAReferenceAtTheRoot) {
+  const auto schema = std::make_shared<const Json>(parse_json(
+      R"({"$ref": "#/$defs/A", "$defs": {"A": {"properties": {"zip": {"type": "string"}, "n": {"type": "integer"}}}}})",
+      "the schema"));
+  expect_reply({.tool_format = qwen3_coder, .tools = {{"f", schema}}},
+               "<tool_call><function=f><parameter=zip>75</parameter><parameter=n>75</parameter></function>",
+               R"(||f({"zip": "75", "n": 75}))");
 }
 
 TEST(ReplyParser, TagsThatAreCutShortAfterACallAreNotContent) {
