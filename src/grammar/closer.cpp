@@ -138,7 +138,7 @@ Spellings::Spellings(std::vector<std::string> by_id, bool has_end_tokens)
     : by_id_(std::move(by_id)), has_end_tokens_(has_end_tokens), leavers_((by_id_.size() + 31) / 32) {
   for (size_t id = 0; id < by_id_.size(); ++id) {
     known_.insert(by_id_[id]);
-    if (by_id_[id].find('"') != std::string::npos || by_id_[id] == special_spelling) leavers_[id / 32] |= 1U << id % 32;
+    if (by_id_[id].find('"') != std::string::npos) leavers_[id / 32] |= 1U << id % 32;
   }
 }
 
@@ -223,21 +223,35 @@ class Closer::Parser : public xgrammar::EarleyParser {
   int64_t max_token_cost_ = 0;
 };
 
-Closer::Closer(const xgrammar::Grammar& compiled, std::shared_ptr<const Spellings> spellings)
-    : spellings_(std::move(spellings)), parser_(std::make_unique<Parser>(compiled, *spellings_)) {}
+Closer::Closer(const xgrammar::Grammar& compiled, std::shared_ptr<const Spellings> spellings, ReasoningMarks marks)
+    : spellings_(std::move(spellings)),
+      parser_(std::make_unique<Parser>(compiled, *spellings_)),
+      marks_(std::move(marks)) {}
 
 Closer::Closer(const Closer& other)
-    : spellings_(other.spellings_), parser_(std::make_unique<Parser>(*other.parser_)), num_rows_(other.num_rows_) {}
+    : spellings_(other.spellings_),
+      parser_(std::make_unique<Parser>(*other.parser_)),
+      marks_(other.marks_),
+      text_(other.text_),
+      num_rows_(other.num_rows_) {}
 
 Closer::~Closer() = default;
 
-void Closer::accept(int32_t token) { num_rows_.push_back(parser_->push(token, spellings_->by_id()[token])); }
+void Closer::accept(int32_t token) {
+  num_rows_.push_back(parser_->push(token, spellings_->by_id()[token]));
+  text_ += spellings_->by_id()[token];
+}
 
 void Closer::rollback(int32_t num_tokens) {
   for (; num_tokens > 0; --num_tokens) {
     parser_->pop(num_rows_.back());
+    text_.resize(text_.size() - num_rows_.back());
     num_rows_.pop_back();
   }
+}
+
+bool Closer::is_reasoning() const {
+  return text_.starts_with(marks_.start) && text_.find(marks_.end, marks_.start.size()) == std::string::npos;
 }
 
 void Closer::narrow(std::span<uint32_t> mask, int64_t num_tokens_left) {
@@ -245,7 +259,7 @@ void Closer::narrow(std::span<uint32_t> mask, int64_t num_tokens_left) {
   const std::optional<std::string> ending = parser_->ending();
   if (!ending) return;
   const int64_t num_spare = num_tokens_left - spellings_->num_tokens_to_end(*ending);
-  if (num_spare < 0 || num_spare > parser_->max_token_cost()) return;
+  if (num_spare < 0 || num_spare > parser_->max_token_cost() || is_reasoning()) return;
 
   std::map<std::string, int64_t> costs;  // few endings differ
   const auto leaves_room = [&](int32_t token) {

@@ -26,7 +26,7 @@ class Spellings {
   Spellings& operator=(const Spellings&) = delete;
 
   const std::vector<std::string>& by_id() const { return by_id_; }
-  // A bit for each token that can lead out of a string or of reasoning.
+  // A bit for each token that can lead out of a string.
   std::span<const uint32_t> leavers() const { return leavers_; }
 
   // The longest token that opens `text`, or else its first byte.
@@ -41,11 +41,17 @@ class Spellings {
   std::vector<uint32_t> leavers_;
 };
 
+// As in a Grammar, but a special token is `special_spelling`.
+struct ReasoningMarks {
+  std::string start;
+  std::string end;
+};
+
 // Follows one reply, and always knows the shortest text that would complete it.
 class Closer {
  public:
   // At the start of a reply. This is the slow part, which copies share.
-  Closer(const xgrammar::Grammar& compiled, std::shared_ptr<const Spellings> spellings);
+  Closer(const xgrammar::Grammar& compiled, std::shared_ptr<const Spellings> spellings, ReasoningMarks marks);
   Closer(const Closer& other);
   Closer& operator=(const Closer&) = delete;
   ~Closer();
@@ -55,15 +61,20 @@ class Closer {
   void rollback(int32_t num_tokens);
 
   // Takes out of the grammar's mask the tokens after which the reply could not end within `num_tokens_left`, the next
-  // one included. Takes out nothing if it cannot end in time whatever comes.
+  // one included. Takes out nothing if it cannot end in time whatever comes, nor while it reasons: an answer forced on
+  // it then would hold only values that the model never chose.
   void narrow(std::span<uint32_t> mask, int64_t num_tokens_left);
 
  private:
   class Parser;
 
+  bool is_reasoning() const;
+
   std::shared_ptr<const Spellings> spellings_;
   std::unique_ptr<Parser> parser_;
-  std::vector<int32_t> num_rows_;  // that each token added to the parser
+  ReasoningMarks marks_;
+  std::string text_;
+  std::vector<int32_t> num_rows_;  // that each token added to the parser, and bytes to the text
 };
 
 }  // namespace tessera::grammar

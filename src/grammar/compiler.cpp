@@ -192,11 +192,18 @@ struct Compiler::State {
     return std::make_unique<Matcher>(std::move(matcher), guard, compiled.closer.get());
   }
 
+  std::string spelled(std::string_view marker) const {
+    return std::string(std::ranges::count(special_tokens, marker, &SpecialToken::text) > 0 ? special_spelling : marker);
+  }
+
   Compiled compile(const Grammar& grammar) {
     const EbnfText ebnf = write_ebnf(grammar, special_tokens);
     try {
       Compiled compiled{compiler->CompileGrammar(ebnf.rules, ebnf.root)};
-      if (is_json(grammar)) compiled.closer = std::make_shared<const Closer>(compiled.grammar.GetGrammar(), spellings);
+      if (is_json(grammar)) {
+        ReasoningMarks marks{spelled(grammar.reasoning_start), spelled(grammar.reasoning_end)};
+        compiled.closer = std::make_shared<const Closer>(compiled.grammar.GetGrammar(), spellings, std::move(marks));
+      }
       // A grammar that cannot even start is refused now.
       std::vector<uint32_t> mask(guard->mask(Utf8Guard::whole).size());
       start(compiled)->fill_mask(mask);

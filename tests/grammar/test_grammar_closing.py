@@ -33,10 +33,15 @@ def test_a_reply_that_rambles_ends_in_time_and_is_valid(driver, schema):
         check_walks(driver, schema, count=4, max_tokens=max_tokens)
 
 
-@pytest.mark.parametrize("marker", ["</think>", "[/THINK]"])
-def test_reasoning_leaves_room_for_the_answer(driver, marker):
-    for text in driver.walks(4, schema=NOTE, reasoning_end=marker, max_tokens=50):
-        assert list(json.loads(text.partition(marker)[2])) == ["note", "id"]
+@pytest.mark.parametrize(("start", "end"), [("<think>", "</think>"), ("", "</think>"), ("[THINK]", "[/THINK]")])
+def test_the_answer_is_closed_but_is_not_forced_on_reasoning(driver, start, end):
+    job = {"schema": NOTE, "reasoning_start": start, "reasoning_end": end, "max_tokens": 60}
+    prose = "the quick brown fox, " * 30
+    assert driver.accepts_ids(driver.encode(start + prose)[:60], **job)
+    for thoughts in [f"{start}hm{end}", *([""] if start else [])]:
+        ids = driver.encode(thoughts + '{"note": "' + prose)
+        assert driver.accepts_ids(ids[:35], **job)
+        assert not driver.accepts_ids(ids[:60], **job)
 
 
 def test_a_reply_with_a_few_tokens_to_spare_is_left_alone(driver):
