@@ -71,6 +71,10 @@ void Scheduler::commit_draw(Queue::iterator sequence, const Draw& draw, const Ou
   for (int32_t index = 0;; ++index) {
     SequenceEvent event = read_row(*sequence, draw.first_row + index, step, result);
     if (!is_sound(event)) {
+      if (sequence->has_unproven_pages) {
+        retry_alone(sequence);
+        return;
+      }
       event = {.id = event.id,
                .token = non_finite_token,
                .finish = FinishReason::error,
@@ -126,8 +130,17 @@ SequenceEvent Scheduler::read_row(const Sequence& sequence, int32_t row, const O
   return event;
 }
 
-// A NaN in any of a sequence's keys or values reaches its logits. So finite logits vouch for its pages, and only then
-// may the prefix cache or a fork have them.
+// A NaN spreads to the earlier slots of its step, so this one may have come from a wrong draft, or from another prompt
+// that began alike.
+void Scheduler::retry_alone(Queue::iterator sequence) {
+  pages_.evict(sequence->table);
+  if (sequence->prompt) sequence->prompt = std::make_shared<PromptResults>();
+  sequence->stands_alone = true;
+  requeue(sequence);
+}
+
+// A NaN in a sequence's keys or values reaches its logits, unless windows hide it. So finite logits vouch for its
+// pages, and only then may the prefix cache or a fork have them.
 void Scheduler::settle(Sequence& sequence) {
   sequence.num_settled = sequence.num_known();
   if (options_.prefix_cache) pages_.enter(sequence.table, sequence.tokens, sequence.salt);

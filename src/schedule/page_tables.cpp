@@ -161,6 +161,12 @@ void PageTables::enter(PageTable& table, std::span<const int32_t> tokens, std::s
   }
 }
 
+void PageTables::evict(const PageTable& table) {
+  for (const int32_t page : table.pages) {
+    if (page != no_page) pool_.evict(page);
+  }
+}
+
 // Of the first page that `prefixes` does not cover.
 PageKey PageTables::next_key(const PageTable& table, std::span<const int32_t> tokens, std::string_view salt) const {
   tokens = tokens.subspan(table.prefixes.size() * layout_.page_size, layout_.page_size);

@@ -56,6 +56,7 @@ class PageTables {
   void hold(const PageTable& table);
   // Tells the prefix cache of the pages that these tokens fill.
   void enter(PageTable& table, std::span<const int32_t> tokens, std::string_view salt);
+  void evict(const PageTable& table);
 
  private:
   int32_t index_of(int32_t page, int32_t group) const { return page * num_groups_ + group; }

@@ -163,7 +163,7 @@ std::optional<Stretch> Scheduler::admit(Sequence& sequence, int32_t num_reserved
   sequence.salt =
       std::to_string(sequence.options->adapter) + (sequence.is_long ? 'L' : 'S') + sequence.options->cache_salt;
   PageTable cached;
-  if (options_.prefix_cache) {
+  if (options_.prefix_cache && !sequence.stands_alone) {
     cached = pages_.look_up(std::span(sequence.tokens).first(sequence.num_skippable()), sequence.salt);
   }
   const Stretch stretch =
@@ -176,6 +176,7 @@ std::optional<Stretch> Scheduler::admit(Sequence& sequence, int32_t num_reserved
   sequence.table = std::move(cached);
   pages_.hold(sequence.table);
   sequence.num_computed = sequence.num_settled = stretch.begin;
+  sequence.has_unproven_pages = stretch.begin > 0 && options_.layout.widest_window() > 0;
   if (!sequence.num_cached_tokens) {
     sequence.num_cached_tokens = std::min(sequence.num_computed, sequence.num_prompt_tokens);
     counters_.num_cached_tokens += *sequence.num_cached_tokens;
@@ -222,7 +223,7 @@ void Scheduler::add_slice(Sequence& sequence, Stretch stretch, OutstandingStep& 
 // Those that fit the step, the sequence's limits and the free pages: nobody is preempted for a guess.
 std::vector<int32_t> Scheduler::take_drafts(Sequence& sequence) {
   std::vector<int32_t> drafts = std::exchange(sequence.drafts, {});
-  if (drafts.empty()) return drafts;
+  if (drafts.empty() || sequence.stands_alone) return {};
   const int32_t length = sequence.length();
   int32_t end = length + std::min({static_cast<int32_t>(drafts.size()), num_spare_rows_,
                                    options_.limits.max_tokens - static_cast<int32_t>(plan_.tokens.size())});
@@ -236,6 +237,7 @@ std::vector<int32_t> Scheduler::take_drafts(Sequence& sequence) {
   }
   drafts.resize(end - length);
   num_spare_rows_ -= end - length;
+  sequence.has_unproven_pages |= !drafts.empty();
   return drafts;
 }
 

@@ -72,6 +72,7 @@ Scheduler::Queue::iterator Scheduler::make_child(Queue::iterator parent) {
                  .max_length = parent->max_length,
                  .num_cached_tokens = parent->num_cached_tokens,
                  .prompt = parent->prompt,
+                 .has_unproven_pages = parent->has_unproven_pages,
                  .is_long = parent->is_long,
                  .salt = parent->salt,
                  .first_valid_step = counters_.num_steps};

@@ -134,6 +134,7 @@ class Scheduler {
   void commit_prompt_scores(const OutstandingStep& step, const StepResult& result);
   void commit_draw(Queue::iterator sequence, const Draw& draw, const OutstandingStep& step, StepResult& result);
   SequenceEvent read_row(const Sequence& sequence, int32_t row, const OutstandingStep& step, StepResult& result) const;
+  void retry_alone(Queue::iterator sequence);
   void settle(Sequence& sequence);
   FinishReason append(Sequence& sequence, int32_t token);
 

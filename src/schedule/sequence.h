@@ -85,6 +85,9 @@ struct Sequence {
 
   bool is_paused = false;
   bool awaits_branch = false;
+  // Drafts have been computed in them, or they come from the prefix cache and a window may have hidden a NaN.
+  bool has_unproven_pages = false;
+  bool stands_alone = false;  // it takes no cached pages and no drafts, so a NaN is its own
 
   std::optional<int32_t> row;  // while it runs
   PageTable table;

@@ -146,17 +146,19 @@ TEST(EngineRequests, BadRequestIsRefusedBeforeSchedulingAndOthersGoOn) {
   EXPECT_EQ(engine.statistics().num_generated_tokens, 50);
 }
 
-// Makes the first token's embedding infinite in the first step, as an overflow would.
+// Makes the first token's embedding infinite in the first steps, as an overflow would.
 class OverflowingGpu : public FakeGpu {
  public:
+  explicit OverflowingGpu(int num_steps = 1) : num_left_(num_steps) {}
+
   void embed(const Embed& op) override {
     FakeGpu::embed(op);
-    if (!std::exchange(overflowed_, true)) copy(op.residual.data, &infinity, sizeof infinity);
+    if (num_left_-- > 0) copy(op.residual.data, &infinity, sizeof infinity);
   }
 
  private:
   static constexpr float infinity = std::numeric_limits<float>::infinity();
-  bool overflowed_ = false;
+  int num_left_;
 };
 
 TEST(EngineFailures, NonFiniteLogitsFailOnlyTheirRequestAndAreNotCached) {
@@ -184,7 +186,7 @@ TEST(EngineFailures, NeitherEditsNorAnEmptyAnswerHideNonFiniteLogitsFromAnyChoic
                           {.prompt = {1, 2}, .constraint = std::make_shared<Chain>(3), .draft_tokens = {3}},
                           {.prompt = {1, 2}, .max_tokens = 0, .prompt_logprobs = 1}};
   for (const GenerationRequest& request : requests) {
-    Engine engine(TinyModel().folder(), options, std::make_unique<OverflowingGpu>());
+    Engine engine(TinyModel().folder(), options, std::make_unique<OverflowingGpu>(2));  // drafts earn a second try
     for (const Answer& answer : generate(engine, {request})) {
       EXPECT_PRED_FORMAT2(IsSubstring, "not finite", answer.last.error);
     }

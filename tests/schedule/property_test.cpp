@@ -186,12 +186,13 @@ class Simulation {
     live_[id].is_paused = is_paused;
   }
 
-  // Mostly right.
+  // Mostly right. A poisonous one spoils the rows before it too.
   void propose(SequenceId id, const Request& request) {
     std::vector<int32_t> tokens = request.tokens;
     for (int32_t count = between(1, 6); count > 0; --count) {
       tokens.push_back(one_in(4) ? between(0, FakeRunner::vocab_size - 1) : std::max(0, next_token(request, tokens)));
     }
+    if (one_in(20)) tokens.back() = FakeRunner::poison_token;
     scheduler_.propose(id, {tokens.begin() + std::ssize(request.tokens), tokens.end()});
   }
 

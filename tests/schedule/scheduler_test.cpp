@@ -330,5 +330,23 @@ TEST(PrefixCache, NonFiniteLogitsFailOneRequestAndLeaveNoPages) {
   EXPECT_EQ(rig.cached_tokens_of(counting(9)), 8);
 }
 
+TEST(Scheduler, NanThatAWindowHidFromOneRequestFailsNoOther) {
+  SchedulerOptions options = pages_of_four();
+  options.layout.windows = {0, 4};
+  Rig rig(options);
+  Tokens poisoned = counting(20);
+  poisoned[9] = FakeRunner::poison_token;
+  rig.scheduler.add(1, poisoned, {.max_tokens = 1});
+  rig.launch();
+  rig.results.front().tokens = {0};  // the toy model, unlike a real one, never forgets a NaN
+  rig.drain();
+  for (int i = 0; i < 2; ++i) {
+    const int64_t before = rig.scheduler.counters().num_computed_tokens;
+    rig.cached_tokens_of(counting(9));
+    EXPECT_EQ(rig.scheduler.counters().num_computed_tokens - before, i == 0 ? 1 + 9 : 1);
+  }
+  EXPECT_EQ(rig.scheduler.num_used_pages(), 0);
+}
+
 }  // namespace
 }  // namespace tessera
