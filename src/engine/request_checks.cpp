@@ -114,8 +114,10 @@ void check_prompt(const GenerationRequest& request, const RequestLimits& limits)
 
 void check_beams(const GenerationRequest& request, const RequestLimits& limits) {
   if (request.beam_width > limits.max_beam_width) {
-    fail("beam_width is {}, but this engine allows {}. Lower it, or raise --max-beam-width and --max-batch.",
-         request.beam_width, limits.max_beam_width);
+    fail(
+        "beam_width is {}, but this engine allows {}. Lower it, or raise --max-beam-width, --max-batch and "
+        "--max-step-tokens.",
+        request.beam_width, limits.max_beam_width);
   }
   const int64_t count = candidates_per_beam(beam_options(request, limits));
   if (std::min<int64_t>(count, limits.num_token_ids) > max_row_candidates) {

@@ -97,6 +97,29 @@ TEST_P(Features, ThresholdKeepsUnlikelyDraftsHoweverManyRequestsAreJudgedAtOnce)
   EXPECT_NE(tokens[6][0], requests[6].draft_tokens[0]);
 }
 
+TEST_P(Features, EachDraftIsJudgedByItsOwnRowOfLogits) {
+  GenerationRequest request = sampled(9, 1, 12);
+  request.draft_tokens = TinyModel::prompt(12, 2);
+  request.draft_acceptance_threshold = 1;
+  request.draft_logits.resize(12 * TinyModel::vocab_size);
+  for (int32_t i = 0; i < 12; ++i) request.draft_logits[i * TinyModel::vocab_size + request.draft_tokens[i]] = -6;
+  EXPECT_EQ(generate(start(), {request})[0].tokens, request.draft_tokens) << "the model likes each more than that";
+  std::ranges::rotate(request.draft_logits, request.draft_logits.begin() + TinyModel::vocab_size);
+  EXPECT_NE(generate(engine(), {request})[0].tokens, request.draft_tokens);
+}
+
+TEST_P(Features, MinPAndADecayedTopPReachTheSampler) {
+  Requests requests(3, {.prompt = {1, 2}, .max_tokens = 8, .temperature = 100, .seed = 1, .logprobs = 1});
+  requests[1].min_p = 1;
+  requests[2].top_p_decay = 1e-9f;
+  std::vector<int64_t> num_likeliest;
+  for (const Answer& answer : generate(start(), requests)) {
+    num_likeliest.push_back(std::ranges::count_if(
+        answer.scores, [](const TokenScores& each) { return each.logprob == each.top[0].logprob; }));
+  }
+  EXPECT_EQ(num_likeliest, (std::vector<int64_t>{0, 8, 7}));
+}
+
 TEST_P(Features, NgramsSaveStepsOnRepeatedTextButNotInALargeBatch) {
   options.draft = "ngram";
   options.max_batch = 70;
@@ -281,6 +304,11 @@ TEST_P(InvariantFeatures, EveryPairGivesWhatEachRequestGivesAloneOnAColdEngine) 
       EXPECT_GT(statistics.num_cached_tokens, 0);
       EXPECT_GT(statistics.num_accepted_draft_tokens, 0);
       EXPECT_EQ(statistics.num_preemptions > 0, is_tight);
+      if (draft == "ngram" && !is_tight) {  // again, so that each request has a hit of its own
+        const std::vector<Answer> warm = generate(engine(), requests);
+        ASSERT_EQ(numbers_of(warm), alone);
+        for (const Answer& answer : warm) EXPECT_EQ(answer.last.num_cached_tokens > 0, answer.prompt_scores.empty());
+      }
       EXPECT_TRUE(every_page_returns(engine()));
     }
   }
