@@ -154,6 +154,10 @@ class Key {
   void add_answer(const Choice& choice) {
     for (const std::string& option : choice.options) add({option});
   }
+  void add_answer(const TextThenCalls& mixed) {
+    add({mixed.opener});
+    add_answer(mixed.calls);
+  }
   void add_answer(const ToolCalls& calls) {
     add({calls.before, calls.separator, calls.after, calls.parallel ? "many" : "one",
          calls.arguments == ToolCalls::Arguments::xml ? "xml" : "json"});

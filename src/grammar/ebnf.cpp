@@ -170,10 +170,17 @@ class Writer {
     return rules_.add({marked(calls.before) + Sequence{call, more} + marked(calls.after)});
   }
 
+  Item rule_for(const TextThenCalls& mixed) {
+    return text_without(mixed.opener, {rules_.add({{}, {rule_for(mixed.calls)}})});
+  }
+
+  Item text_without(std::string_view marker, const Sequence& ending) {
+    const Language texts = subtract(Language::any(), texts_containing(escape_pattern(marker), budget_), budget_);
+    return rules_.spell(texts, Spelling::plain, ending);
+  }
+
   Item after_reasoning(const Grammar& grammar, const Item& answer) {
-    const Language thoughts =
-        subtract(Language::any(), texts_containing(escape_pattern(grammar.reasoning_end), budget_), budget_);
-    const Sequence reasoned{rules_.spell(thoughts, Spelling::plain, marked(grammar.reasoning_end)),
+    const Sequence reasoned{text_without(grammar.reasoning_end, marked(grammar.reasoning_end)),
                             Item{R"([\n])"}.repeated(0, 2), answer};
     if (grammar.reasoning_start.empty()) return rules_.add({reasoned});
     return rules_.add({marked(grammar.reasoning_start) + reasoned, {answer}});

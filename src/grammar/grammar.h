@@ -51,8 +51,14 @@ struct ToolCalls {
   bool parallel = false;  // whether more than one call may follow
 };
 
+// Any text, which may be the whole reply. Only the calls, which follow it, may hold their `opener`.
+struct TextThenCalls {
+  std::string opener;
+  ToolCalls calls;
+};
+
 struct Grammar {
-  std::variant<JsonObject, JsonSchema, Regex, Choice, Ebnf, ToolCalls> answer;
+  std::variant<JsonObject, JsonSchema, Regex, Choice, Ebnf, ToolCalls, TextThenCalls> answer;
 
   // With an end marker, the reply is free text up to it, then a little white space, then the answer. With a start
   // marker too, the reply either opens with that and goes on so, or is the answer alone. Either may be a special token.

@@ -37,6 +37,21 @@ std::string schema_of(const Tool& tool) {
   return schema.dump();
 }
 
+bool is_strict(const Json& tool) {
+  const Json* strict = find_member(tool.contains("function") ? tool["function"] : tool, "strict");
+  return strict != nullptr && *strict == true;
+}
+
+// Any arguments. XML can spell only those that are named.
+std::string loose_schema_of(const Tool& tool, grammar::ToolCalls::Arguments syntax) {
+  Json schema = {{"type", "object"}};
+  const Json* properties = tool.parameters ? find_member(*tool.parameters, "properties") : nullptr;
+  if (syntax == grammar::ToolCalls::Arguments::xml && properties != nullptr) {
+    for (const auto& property : properties->items()) schema["properties"][property.key()] = Json::object();
+  }
+  return schema.dump();
+}
+
 // Calls as the format's chat templates print them.
 grammar::ToolCalls calls_of(const Chat& chat, const ReplySyntax& syntax) {
   grammar::ToolCalls calls{.parallel = syntax.parallel_calls};
@@ -102,6 +117,12 @@ decltype(grammar::Grammar::answer) answer_of(const OutputFormat& format) {
       break;
   }
   return grammar::JsonObject{};
+}
+
+grammar::Grammar after_reasoning(grammar::Grammar rules, const ReplySyntax& syntax) {
+  if (syntax.reasoning == Reasoning::possible) rules.reasoning_start = reasoning_start;
+  if (syntax.reasoning != Reasoning::off) rules.reasoning_end = reasoning_end;
+  return rules;
 }
 
 }  // namespace
@@ -200,6 +221,19 @@ ReplySyntax reply_syntax(const Request& request, const Prompter& prompter, std::
   return syntax;
 }
 
+std::optional<grammar::Grammar> strict_grammar_of(const Request& request, const ReplySyntax& syntax) {
+  if (syntax.tools.empty() || syntax.tool_format == ToolFormat::llama3) return {};
+  const Json& tools = *request.chat()->tools;
+  if (std::none_of(tools.begin(), tools.end(), is_strict)) return {};
+  grammar::ToolCalls calls = calls_of(*request.chat(), syntax);
+  for (size_t i = 0; i < tools.size(); ++i) {
+    if (!is_strict(tools[i])) calls.tools[i].schema = loose_schema_of(syntax.tools[i], calls.arguments);
+  }
+  const bool is_mistral = syntax.tool_format == ToolFormat::mistral || syntax.tool_format == ToolFormat::mistral_args;
+  return after_reasoning(
+      {.answer = grammar::TextThenCalls{is_mistral ? "[TOOL_CALLS]" : "<tool_call>", std::move(calls)}}, syntax);
+}
+
 std::optional<grammar::Grammar> grammar_of(const Request& request, const ReplySyntax& syntax) {
   grammar::Grammar rules;
   if (const Chat* chat = request.chat(); chat != nullptr && chat->must_call()) {
@@ -210,9 +244,7 @@ std::optional<grammar::Grammar> grammar_of(const Request& request, const ReplySy
   } else {
     return {};
   }
-  if (syntax.reasoning == Reasoning::possible) rules.reasoning_start = reasoning_start;
-  if (syntax.reasoning != Reasoning::off) rules.reasoning_end = reasoning_end;
-  return rules;
+  return after_reasoning(std::move(rules), syntax);
 }
 
 }  // namespace tessera::protocol

@@ -31,4 +31,8 @@ ReplySyntax reply_syntax(const Request& request, const Prompter& prompter, std::
 // Nothing if the answer is free.
 std::optional<grammar::Grammar> grammar_of(const Request& request, const ReplySyntax& syntax);
 
+// For a free answer: holds any calls of `strict` tools to their schemas. Nothing if there are no such tools, or if the
+// format has no marker that tells a call from text.
+std::optional<grammar::Grammar> strict_grammar_of(const Request& request, const ReplySyntax& syntax);
+
 }  // namespace tessera::protocol

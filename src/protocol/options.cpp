@@ -52,6 +52,7 @@ std::vector<float> draft_logits_of(const Json& value) {
   std::vector<float> logits;
   for (size_t i = 0; i < value.size(); ++i) {
     const std::vector<float> row = logits_of(value[i], format_text("draft_logits[{}]", i));
+    if (row.empty()) fail("draft_logits[{}] is empty, but must have a number for each token id.", i);
     if (row.size() != value[0].size()) fail("draft_logits[{}] differs in length from draft_logits[0].", i);
     logits.insert(logits.end(), row.begin(), row.end());
   }

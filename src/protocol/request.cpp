@@ -264,8 +264,11 @@ std::vector<PromptSource> prompts_of(const Json& body, Route route) {
 void check_combinations(const Request& request) {
   const Options& options = request.options;
   const Chat* chat = request.chat();
-  if (const size_t count = request.prompts.size() * options.n; count > max_request_choices) {
-    refuse("n", "the prompts times n make {} choices, but a request may have at most {}.", count, max_request_choices);
+  const char* widest = options.beam_width > options.n ? "beam_width" : "n";
+  const size_t num_sequences = request.prompts.size() * std::max(options.n, options.beam_width.value_or(1));
+  if (num_sequences > max_request_choices) {
+    refuse(widest, "the prompts times {} make {} choices, but a request may have at most {}.", widest, num_sequences,
+           max_request_choices);
   }
   if (options.echo && chat != nullptr) refuse("echo", "echo needs a prompt, but the request has messages.");
   if (options.prompt_logprobs && request.stream) {
@@ -282,8 +285,8 @@ void check_combinations(const Request& request) {
   }
   const size_t num_values =
       options.embedding_bias.size() + options.draft_token_ids.size() + options.draft_logits.size();
-  if (const size_t count = num_values * request.prompts.size() * options.n; count > max_choice_values) {
-    refuse("n", "embedding_bias and the drafts have {} values over all the choices, but may have at most {}.", count,
+  if (const size_t count = num_values * num_sequences; count > max_choice_values) {
+    refuse(widest, "embedding_bias and the drafts have {} values over all the choices, but may have at most {}.", count,
            max_choice_values);
   }
 }
@@ -316,6 +319,10 @@ Request parse_request(std::string_view text, std::string_view source, Route rout
     });
   }
   check_options(request.options);
+  if (const Json* rows = find_member(body, "draft_logits");
+      rows != nullptr && !rows->empty() && rows->size() != request.options.draft_token_ids.size()) {
+    refuse("draft_logits", "draft_logits has {} rows, but must have one for each of draft_token_ids.", rows->size());
+  }
   check_combinations(request);
   return request;
 }

@@ -82,7 +82,12 @@ struct Answer::State {
   std::optional<Failure> failure() const {
     if (!transcript.is_cut_short()) return {};
     if (constraint_failed) {
-      return Failure{.message = transcript.error(), .param = request.format ? request.format->field : "tools"};
+      // Without a grammar, it is a beam search whose bans left too few hypotheses.
+      const bool has_tools = request.chat() != nullptr && request.chat()->tools && !(request.options.beam_width > 1);
+      return Failure{.message = transcript.error(),
+                     .param = request.format ? request.format->field
+                              : has_tools    ? "tools"
+                                             : "n"};
     }
     if (!transcript.error().empty()) return server_failure(transcript.error());
     return Failure{.message = "the request was cancelled before it finished.", .status = 503, .type = "server_error"};
@@ -262,6 +267,18 @@ PreparedRequest Responder::prepare(Request request) const {
     for (GenerationRequest& generation : prepared.generations_) {
       generation.constraint = constraint->within(engine_.max_new_tokens(generation));
       blaming(field, [&] { engine_.validate(generation); });  // some options cannot have a constraint
+    }
+  } else if (const std::optional<grammar::Grammar> strict = strict_grammar_of(request, syntax)) {
+    // Clients mark tools as strict unasked, so one that cannot be enforced must not cost them the answer.
+    try {
+      GenerationRequest held = prepared.generations_.front();
+      if (request.options.ignore_eos || held.min_tokens > 0) fail("ignore_eos or min_tokens leaves a call no end.");
+      held.constraint = compiler_->compile(*strict);
+      engine_.validate(held);
+      prepared.generations_.front() = std::move(held);
+    } catch (const Error& error) {
+      std::string& warning = prompts.front().warning;
+      warning += format_text("{}strict tools are not enforced: {}", warning.empty() ? "" : "; ", error.what());
     }
   }
   Transcript transcript(request, std::move(prompts), prompter_.tokenizer(), std::move(syntax),

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from cli_support import VOCABULARY, json_lines, write_adapter
+from cli_support import VOCABULARY, json_lines, user, write_adapter
 
 PROMPT = "abc"
 A = 64  # the id of "a"
@@ -140,6 +140,9 @@ def test_a_bad_control_is_refused_by_name_and_harms_no_other(ask, texts):
         {"length_penalty": "long"},
         {"draft_token_ids": [VOCABULARY]},
         {"draft_logits": [[0], [0, 0]], "draft_token_ids": [1, 2]},
+        {"draft_logits": [[]], "draft_token_ids": [1]},
+        {"draft_logits": [[0] * 2 * VOCABULARY], "draft_token_ids": [1, 2]},
+        {"beam_width": 8, "prompt": ["a"] * 129},
         {"draft_logits": [[0]], "draft_token_ids": [1]},
         {"draft_acceptance_threshold": 2, "draft_token_ids": [1]},
     ]
@@ -153,6 +156,44 @@ def test_a_bad_control_is_refused_by_name_and_harms_no_other(ask, texts):
 def test_a_range_error_blames_its_own_field(ask):
     cases = [{"n": 0}, {"logit_bias": {"1": 101}}, {"stop": ""}, {"bad_words": [""]}, {"n": 3, "beam_width": 2}]
     assert [response["error"]["param"] for response in ask(*cases, status=3)] == [next(iter(case)) for case in cases]
+
+
+def calling(*tools, **options):
+    functions = [{"type": "function", "function": tool} for tool in tools]
+    return {"prompt": None, "messages": [user("Hi")], "tools": functions} | options
+
+
+DAYS = {"type": "object", "properties": {"days": {"enum": [3]}}, "required": ["days"]}
+PLAN = {"name": "plan", "parameters": DAYS}
+
+
+def test_a_strict_tool_leaves_text_alone_and_warns_if_it_cannot_be_enforced(ask):
+    unique = {"name": "tag", "strict": True, "parameters": {"properties": {"a": {"uniqueItems": True}}}}
+    strict = PLAN | {"strict": True}
+    requests = [calling(PLAN), calling(strict), calling(unique), calling(strict, ignore_eos=True)]
+    responses = ask(*requests, flags=["--tool-format=hermes"])
+    assert len({response["choices"][0]["message"]["content"] for response in responses}) == 1
+    assert ["not enforced" in response.get("warning", "") for response in responses] == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("tool_format", "call"),
+    [
+        ("hermes", '<tool_call>\n{"name": "plan", "arguments": {"days": 7}}\n</tool_call>'),
+        ("qwen3-coder", "<tool_call>\n<function=plan>\n<parameter=days>\n7\n</parameter>\n</function>\n</tool_call>"),
+        ("mistral", '[TOOL_CALLS][{"name": "plan", "arguments": {"days": 7}}]'),
+    ],
+)
+def test_only_a_strict_tool_is_held_to_its_schema_when_the_model_chooses_to_call(cli, tiny, ask, tool_format, call):
+    # Drafts that are kept whenever they are allowed make the model write this reply.
+    [wanted] = cli.json("tokenize", tiny, stdin=json_lines([{"prompt": "I will. " + call}]))
+    drafts = {"draft_token_ids": wanted["tokens"], "draft_acceptance_threshold": 0, "temperature": 1, "seed": 1}
+    options = drafts | {"max_tokens": 150, "parallel_tool_calls": False}
+    other = {"name": "other", "strict": True}
+    requests = [calling(PLAN, other, **options), calling(PLAN | {"strict": True}, other, **options)]
+    messages = [one["choices"][0]["message"] for one in ask(*requests, flags=[f"--tool-format={tool_format}"])]
+    assert [message["content"].strip() for message in messages] == ["I will."] * 2
+    assert [json.loads(one["tool_calls"][0]["function"]["arguments"])["days"] for one in messages] == [7, 3]
 
 
 def acceptance(result):

@@ -259,6 +259,7 @@ def test_an_empty_key_does_not_open_the_server(launch, command):
 @pytest.mark.hub
 def test_a_real_model_chats(smol):
     client = smol.client()
+    assert [model.id for model in client.models.list()] == [SMOL]
     request = {"model": SMOL, "messages": [user("What is the capital of France?")], "temperature": 0, "max_tokens": 12}
     [plain] = client.chat.completions.create(**request, logprobs=True, top_logprobs=2).choices
     assert "Paris" in plain.message.content
