@@ -1,6 +1,6 @@
 // Times the GPU's attention on random data, and prints a JSON line for each case.
 //
-//   attention_bench BATCHxQUERIESxKEYS,... [QUERY_HEADSxKV_HEADSxSIZE [bf16|fp8|int8 [WINDOW]]]
+//   attention_bench BATCHxQUERIESxKEYS,... [QUERY_HEADSxKV_HEADSxSIZE [bf16|fp8|int8 [WINDOW [deterministic]]]]
 //
 // The default is Llama 3.1 8B's heads, over a bf16 cache with no window.
 #include <cmath>
@@ -19,6 +19,7 @@ struct Layer {
   Heads heads{32, 8, 128};
   DType cache_dtype = DType::bf16;
   int32_t window = 0;
+  bool deterministic = false;
 };
 
 class Bench : GpuBench {
@@ -30,7 +31,8 @@ class Bench : GpuBench {
                       .width = 4096,
                       .page_size = page_size,
                       .limits = {num_slices * num_keys, num_slices, num_keys},
-                      .windows = {layer.window, layer.window}};
+                      .windows = {layer.window, layer.window},
+                      .deterministic = layer.deterministic};
     if (layer.cache_dtype != DType::bf16) workload.kv_dtype = layer.cache_dtype;
     Workspace scratch(allocate(backend_->scratch_bytes(workload)));
     const auto work = cuda::AttentionWork::carve(scratch, workload, queue_.num_sms());
@@ -101,8 +103,10 @@ DType cache_dtype_named(const std::string& name) {
 }
 
 void run(const std::vector<std::string>& words) {
-  if (words.empty() || words.size() > 4) {
-    fail("usage: attention_bench BATCHxQUERIESxKEYS,... [QUERY_HEADSxKV_HEADSxSIZE [bf16|fp8|int8 [WINDOW]]]");
+  if (words.empty() || words.size() > 5 || (words.size() == 5 && words[4] != "deterministic")) {
+    fail(
+        "usage: attention_bench BATCHxQUERIESxKEYS,... [QUERY_HEADSxKV_HEADSxSIZE [bf16|fp8|int8 [WINDOW "
+        "[deterministic]]]]");
   }
   Layer layer;
   if (words.size() > 1) {
@@ -111,6 +115,7 @@ void run(const std::vector<std::string>& words) {
   }
   if (words.size() > 2) layer.cache_dtype = cache_dtype_named(words[2]);
   if (words.size() > 3) layer.window = std::stoi(words[3]);
+  layer.deterministic = words.size() == 5;
   Bench bench;
   for (const std::string& shape : split(words[0], ',')) {
     const auto [num_slices, num_queries, num_keys] = three_sizes(shape);

@@ -24,9 +24,9 @@ void attention(Queue& queue, const Attention& op, const AttentionWork& work) {
   }
 
   const auto flash = op.qkv.dtype == DType::bf16 ? enqueue_flash_attention<bf16> : enqueue_flash_attention<fp16>;
-  if (!op.batch.single_tokens) flash(queue, p, false);
+  if (!op.batch.single_tokens || work.deterministic) flash(queue, p, false);
   p.tiling = work.decode;
-  size_of(op.cache.dtype) == 1 ? enqueue_codes_decode(queue, p) : flash(queue, p, true);
+  if (!work.deterministic) size_of(op.cache.dtype) == 1 ? enqueue_codes_decode(queue, p) : flash(queue, p, true);
   if (!makes_codes) quantize_rows(queue, op.out, op.quantized);
 }
 

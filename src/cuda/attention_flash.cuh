@@ -25,7 +25,7 @@ struct FlashAttention {
   static constexpr int producer_registers = widens ? 72 : 40;
   static constexpr int consumer_registers = widens ? 216 : 232;
   static constexpr int blocks_per_sm = decode ? decode_blocks_per_sm(head_size) : 1;
-  static constexpr int block_keys = decode || head_size == 256 ? 64 : 128;
+  static constexpr int block_keys = decode || head_size == 256 ? key_granule : max_block_keys;
   static constexpr int num_panels = head_size / 64;
 
   using QueryTile = SharedTile<T, query_rows, head_size>;
@@ -33,7 +33,7 @@ struct FlashAttention {
   using KeyWidener = Widener<T, block_keys, head_size>;
   static constexpr int ring_kilobytes = !widens ? 160 / blocks_per_sm : head_size == 256 ? 96 : 128;
   static constexpr int num_stages = ring_kilobytes * 1024 / sizeof(KeyTile);
-  static constexpr int num_query_stages = decode || head_size > (widens ? 64 : 128) ? 1 : 2;
+  static constexpr int num_query_stages = decode || head_size <= (widens ? 64 : 128) ? 2 : 1;
 
   struct Shared {
     QueryTile queries[num_query_stages][num_consumers];
@@ -75,8 +75,9 @@ struct FlashAttention {
 #pragma unroll
         for (int i = 0; i < block_keys / key_granule; ++i) {
           const int key = first_key + i * key_granule;
-          const int page = i * key_granule < count ? task.page_of(p.op, key) : 0;
-          rows[i] = kv_row(page, kv_index, num_kv, page_size) + key % page_size;
+          const bool exists = i * key_granule < count && (decode || !task.is_behind_window(p.op, key));
+          rows[i] =
+              exists ? kv_row(task.page_of(p.op, key), kv_index, num_kv, page_size) + key % page_size : -key_granule;
         }
         task.wait_for_keys(first_key + block_keys);
         const int stage = shared.ring.acquire(cursor, count * head_size * sizeof(T));
@@ -233,7 +234,8 @@ struct FlashAttention {
         store<InputCodes::int8>(p, task, skipped, rows, output);
       }
     });
-    if (consumer == 0) take_turn();
+    // The first takes the turn that was passed last. Keeping `consumer` until here would spill.
+    if (num_consumers == 2 && threadIdx.x < warpgroup_threads) sync_threads(3, consumer_threads);
   }
 
   template <InputCodes codes>
@@ -307,7 +309,7 @@ void enqueue_flash_kernel(Queue& queue, const AttentionParameters& p) {
   const char* doing = "computing attention";
   const Attention& op = p.op;
   const int32_t size = op.heads.size;
-  // Boxes that reach past a head's size are filled with zeros.
+  // Boxes that reach past a head's size, or lie before the cache, are filled with zeros.
   FlashMaps maps{};
   check(encode_tensor_map(maps.queries, {op.qkv.data,
                                          {size, op.heads.num_query, op.batch.num_tokens},

@@ -38,10 +38,11 @@ void with_head_size(Heads heads, Function function) {
 
 // An item, for one part of the heads.
 struct AttentionTask : AttentionItem {
-  int32_t part, kv_head, first_head, num_heads;
+  int32_t kv_head, first_head, num_heads;
 
   __device__ AttentionTask(const AttentionItem& item, const QueryTiling& tiling, int index)
-      : AttentionItem(item), part(index), kv_head(index), first_head(index * tiling.group), num_heads(tiling.group) {
+      : AttentionItem(item), kv_head(index), first_head(index * tiling.group), num_heads(tiling.group) {
+    part = index;
     if (tiling.parts_in_group == 1) return;
     kv_head = part / tiling.parts_in_group;
     const int skipped = part % tiling.parts_in_group * tiling.heads;
@@ -51,6 +52,11 @@ struct AttentionTask : AttentionItem {
 
   __device__ int page_of(const Attention& op, int key) const {
     return op.batch.pages[op.batch.page_index(first_page, key / op.batch.page_size, op.cache.group)];
+  }
+
+  // A deterministic task may begin with a granule that no query sees. Its page may be gone, so zeros stand in for it.
+  __device__ bool is_behind_window(const Attention& op, int key) const {
+    return op.window > 0 && (key | (key_granule - 1)) <= position - op.window;
   }
 
   // Keys from earlier steps can stream in under the kernels before this one.
@@ -63,19 +69,12 @@ inline dim3 decode_grid(const AttentionParameters& p) { return dim3(p.tiling.num
 
 template <bool decode, class Visit>
 __device__ inline void for_each_task(const AttentionParameters& p, Visit visit) {
-  if constexpr (decode) {
-    for (int index = blockIdx.y; index >= 0;) {
-      const AttentionTask task(p.lists.decodes[index], p.tiling, blockIdx.x);
-      if (task.num_tokens == 0) return;
-      visit(task);
-      index = task.next;
-    }
-  } else {
-    for (int index = blockIdx.x;; index += p.work.prefill_blocks) {
-      const PrefillTask task = p.lists.prefill_tasks[index];
-      if (task.item < 0) return;
-      visit(AttentionTask(p.lists.prefills[task.item], p.tiling, task.part));
-    }
+  for (int index = decode ? blockIdx.y : blockIdx.x; index >= 0;) {
+    const AttentionItem& item = (decode ? p.lists.decodes : p.lists.prefills)[index];
+    const AttentionTask task(item, p.tiling, decode ? blockIdx.x : item.part);
+    if (task.num_tokens == 0) return;
+    visit(task);
+    index = task.next;
   }
 }
 

@@ -15,6 +15,7 @@ class Widener {
   static constexpr int warp_keys = block_keys / 4;
   static constexpr int num_strips = warp_keys / strip_keys;
   static constexpr int num_stages = 3;
+  static constexpr int64_t past_end = -1, behind_window = -2;
   using Tile = SharedTile<T, block_keys, head_size>;
 
  public:
@@ -29,12 +30,7 @@ class Widener {
   // Columns past the head's size are never fetched. They meet the queries' zeros, so they must be finite.
   __device__ Widener(const AttentionParameters& p, Shared& shared, int warp)
       : p_(p), shared_(shared), first_row_(warp * warp_keys) {
-    if (p.op.heads.size == head_size) return;
-    for (int i = lane(); i < sizeof shared.strips / sizeof(uint4); i += warp_threads) {
-      reinterpret_cast<uint4*>(shared.strips)[i] = {};
-    }
-    fence_async_proxy();
-    __syncwarp();
+    if (p.op.heads.size < head_size) clear(shared.strips, sizeof shared.strips);
   }
 
   // A task's tiles are K0, then K1 and V0, K2 and V1, ..., then the last V. They are fetched in that order.
@@ -43,6 +39,7 @@ class Widener {
     const int64_t offset = __shfl_sync(0xffffffff, offset_, tile % warp_threads);
     const std::byte* from = static_cast<const std::byte*>(p_.op.cache.data) + offset;
     const bool exists = offset >= 0;
+    if (offset == behind_window) clear(shared_.strips[fetched_.stage], sizeof shared_.strips[0]);
     const int strip_bytes = p_.strips.strip_bytes;
     task.wait_for_keys(task.first_key + ((tile + 1) / 2 + 1) * block_keys);
     if (Cursor<num_stages> cursor = fetched_; elect_one()) {
@@ -79,11 +76,19 @@ class Widener {
 
   __device__ static int lane() { return threadIdx.x % warp_threads; }
 
-  // Of this warp's first strip of a tile, in the cache; negative if the sequence ends before it.
+  __device__ static void clear(void* strips, int bytes) {
+#pragma unroll 1
+    for (int i = lane(); i < bytes / 16; i += warp_threads) static_cast<uint4*>(strips)[i] = {};
+    fence_async_proxy();
+    __syncwarp();
+  }
+
+  // Of this warp's first strip of a tile, in the cache; negative if there is none to fetch.
   __device__ int64_t offset_of(const AttentionTask& task, int tile, int num_tiles) const {
     const bool is_value = tile == num_tiles - 1 || (tile > 0 && tile % 2 == 0);
     const int key = task.first_key + (is_value ? tile - 1 : tile + 1) / 2 * block_keys + first_row_;
-    if (tile >= num_tiles || key >= task.num_keys) return -1;
+    if (tile >= num_tiles || key >= task.num_keys) return past_end;
+    if (task.is_behind_window(p_.op, key)) return behind_window;
     return p_.strips.strip(task.page_of(p_.op, key), task.kv_head, key % p_.strips.page_size, is_value);
   }
 

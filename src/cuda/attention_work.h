@@ -12,6 +12,7 @@ namespace tessera::cuda {
 
 inline constexpr int query_rows = 64;       // of a warpgroup's tile
 inline constexpr int warp_query_rows = 16;  // of a decode's tile over an 8-bit cache
+inline constexpr int max_block_keys = 128;  // that one step of a kernel's softmax takes
 inline constexpr int prefill_warpgroups = 2;
 inline constexpr int max_attention_blocks = 1024;  // of a prefill, or of one part of the heads in a decode
 
@@ -47,7 +48,8 @@ struct alignas(16) AttentionItem {
   int32_t num_old_keys = 0;  // written by earlier steps
   int32_t num_keys = 0;      // of the sequence, after this step
   int32_t prefix_keys = 0;
-  int32_t next = -1;  // among the decodes: the item that the same block takes afterwards
+  int32_t next = -1;  // the item that the same block takes afterwards
+  int32_t part = 0;   // of the heads, once a prefill is dealt
   int32_t split = 0;  // among the items that share these queries
   int32_t num_splits = 1;
   int32_t first_partial = 0;  // where they leave their results, if there are several
@@ -62,12 +64,14 @@ struct AttentionCutter {
   int32_t prefill_tokens = 0;  // of an item
   int32_t decode_tokens = 0;
   int32_t window = 0;
+  // Everything is then a prefill, whose blocks of keys begin at fixed positions: a query always meets the same sums.
+  bool deterministic = false;
   int32_t share_length = 1;
 
   // One token, or a few on a long context: the end of a prompt that was found in the prefix cache, say.
   TESSERA_HOST_DEVICE constexpr bool is_decode(const Slice& slice) const {
     const bool few = slice.num_tokens <= 2 * prefill_tokens && slice.num_tokens <= 2 * key_granule;
-    return slice.num_tokens == 1 || (few && slice.position >= 1024);
+    return !deterministic && (slice.num_tokens == 1 || (few && slice.position >= 1024));
   }
 
   TESSERA_HOST_DEVICE constexpr int32_t item_tokens(const Slice& slice) const {
@@ -127,17 +131,13 @@ struct AttentionCutter {
 
  private:
   TESSERA_HOST_DEVICE constexpr int32_t first_granule(int32_t position) const {
-    return window > 0 && position >= window ? (position + 1 - window) / key_granule : 0;
+    const int32_t first_key = window > 0 && position >= window ? position + 1 - window : 0;
+    return (deterministic ? first_key / max_block_keys * max_block_keys : first_key) / key_granule;
   }
 
   TESSERA_HOST_DEVICE constexpr int32_t num_granules(const Slice& slice) const {
     return ceil_div(slice.position + slice.num_tokens, key_granule) - first_granule(slice.position);
   }
-};
-
-struct alignas(8) PrefillTask {
-  int32_t item = -1;
-  int32_t part = 0;
 };
 
 // Prefill tasks are dealt in rounds of one for each block. Within a round, the longest task goes to the block that has
@@ -171,9 +171,10 @@ struct PrefillRound {
 // The items of the layers that have one window.
 struct AttentionLists {
   int32_t window = 0;
+  AttentionItem* prefill_items = nullptr;  // before they are dealt
+  // These two begin with the first item of each block or share, which has no tokens if there is none.
   AttentionItem* prefills = nullptr;
-  PrefillTask* prefill_tasks = nullptr;  // [round][block]; each block's last has no item
-  AttentionItem* decodes = nullptr;      // begins with each share's first item, which has no tokens if there is none
+  AttentionItem* decodes = nullptr;
 };
 
 struct AttentionWork {
@@ -181,6 +182,7 @@ struct AttentionWork {
   QueryTiling decode;
   int32_t prefill_blocks = 0;
   int32_t decode_shares = 0;  // each has a block for every part of the heads
+  bool deterministic = false;
   int32_t num_lists = 0;
   AttentionLists lists[2];
   // For split decodes, by partial and part of the heads.
@@ -191,7 +193,7 @@ struct AttentionWork {
   const AttentionLists& lists_of(int32_t window) const;
 
   TESSERA_HOST_DEVICE constexpr AttentionCutter cutter(int32_t window) const {
-    return {prefill.tokens * prefill_warpgroups, decode.tokens, window};
+    return {prefill.tokens * prefill_warpgroups, decode.tokens, window, deterministic};
   }
 
   constexpr int32_t max_prefills(int32_t num_tokens, int32_t num_slices) const {
@@ -211,6 +213,7 @@ struct AttentionWork {
     AttentionWork work{.prefill = QueryTiling::of(heads, query_rows, large_group ? query_rows / 4 : query_rows),
                        .decode = QueryTiling::of(heads, decode_rows, decode_rows),
                        .prefill_blocks = std::min(num_sms, max_attention_blocks),
+                       .deterministic = workload.deterministic,
                        .num_lists = workload.windows[0] == workload.windows[1] ? 1 : 2};
     work.decode_shares =
         std::clamp(num_sms * decode_blocks_per_sm(heads.size) / work.decode.num_parts, 1, max_attention_blocks);
@@ -219,8 +222,8 @@ struct AttentionWork {
     for (int i = 0; i < work.num_lists; ++i) {
       work.lists[i] = {
           .window = workload.windows.at(i),
-          .prefills = memory.take<AttentionItem>(max_prefills),
-          .prefill_tasks = memory.take<PrefillTask>(max_prefills * work.prefill.num_parts + 2 * work.prefill_blocks),
+          .prefill_items = memory.take<AttentionItem>(max_prefills),
+          .prefills = memory.take<AttentionItem>(work.prefill_blocks + max_prefills * work.prefill.num_parts),
           .decodes = memory.take<AttentionItem>(work.decode_shares + max_decodes)};
     }
     const int64_t num_partials = int64_t{work.max_partials()} * work.decode.num_parts;

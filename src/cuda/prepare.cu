@@ -38,22 +38,23 @@ __device__ void deal_prefills(const AttentionWork& work, const AttentionLists& l
   __shared__ PrefillRound round;
   const int num_parts = work.prefill.num_parts, num_tasks = num_prefills * num_parts, num_blocks = work.prefill_blocks;
   const int own = threadIdx.x;
-  int first = 0;
-  for (int spare = 0; first < num_tasks; first += num_blocks) {
+  if (own < num_blocks) lists.prefills[own] = {};
+  for (int first = 0, spare = 0; first < num_tasks; first += num_blocks) {
     const bool exists = own < num_blocks && first + own < num_tasks;
-    round.lengths[own] = exists ? PrefillRound::length_of(lists.prefills[(first + own) / num_parts]) : 0;
+    round.lengths[own] = exists ? PrefillRound::length_of(lists.prefill_items[(first + own) / num_parts]) : 0;
     round.spare[own] = spare;
     __syncthreads();
     if (own < num_blocks) round.rank_task(own, num_blocks);
     __syncthreads();
-    if (own < num_blocks) {
-      const int dealt = round.task_of(own, num_blocks), task = first + dealt;
-      lists.prefill_tasks[first + own] = {task < num_tasks ? task / num_parts : -1, task % num_parts};
-      spare -= round.lengths[dealt];
+    if (const int task = own < num_blocks ? first + round.task_of(own, num_blocks) : num_tasks; task < num_tasks) {
+      AttentionItem item = lists.prefill_items[task / num_parts];
+      item.part = task % num_parts;
+      lists.prefills[first + own] = item;
+      if (first > 0) lists.prefills[first - num_blocks + own].next = first + own;
+      spare -= round.lengths[task - first];
     }
     __syncthreads();
   }
-  if (own < num_blocks) lists.prefill_tasks[first + own] = {};
 }
 
 // The order of items in a list may vary from run to run. No sum depends on it.
@@ -75,7 +76,7 @@ __device__ void list_attention(const Batch& batch, const AttentionWork& work, co
     const Slice slice = batch.slices[index];
     const int num_tiles = cutter.num_tiles(slice);
     if (!cutter.is_decode(slice)) {
-      AttentionItem* items = lists.prefills + atomicAdd(&num_prefills, num_tiles);
+      AttentionItem* items = lists.prefill_items + atomicAdd(&num_prefills, num_tiles);
       for (int tile = 0; tile < num_tiles; ++tile) items[tile] = cutter.whole(slice, tile);
       continue;
     }

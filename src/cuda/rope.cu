@@ -31,6 +31,12 @@ __global__ void rope_angles_kernel(RopeAngles op) {
   out[half] = op.magnitude * sine;
 }
 
+__device__ void rotate(float& first, float& second, float cosine, float sine) {
+  const float rotated = first * cosine - second * sine;
+  second = second * cosine + first * sine;
+  first = rotated;
+}
+
 // Rotates by any rule: each element's partner is read again from the head, and normalised in the same way.
 template <Half T>
 __device__ void rotate_anyhow(const RopeStore& op, const T* head, const float* angles, const float* gain, float scale,
@@ -49,18 +55,28 @@ __device__ void rotate_anyhow(const RopeStore& op, const T* head, const float* a
   }
 }
 
-// Divides as the CPU does, so that both keep the same codes.
+// Rotates neighbours, as GPT-J and GLM-4 do, when the rotated part is a multiple of 8 wide.
+__device__ void rotate_neighbours(const float* angles, int num_pairs, int first_column, Eight& x) {
+  if (first_column >= 2 * num_pairs) return;
+  const Four cosine = Four::load(angles + first_column / 2), sine = Four::load(angles + num_pairs + first_column / 2);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) rotate(x[2 * i], x[2 * i + 1], cosine[i], sine[i]);
+}
+
 __device__ uint2 cache_codes(const Eight& x, float scale, bool is_fp8) {
+  const float inverse = fast_reciprocal(scale);
   Eight y;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) y[i] = x[i] / scale;
+  for (int i = 0; i < 8; ++i) y[i] = x[i] * inverse;
   if (is_fp8) return {pack_fp8(y[0], y[1], y[2], y[3]), pack_fp8(y[4], y[5], y[6], y[7])};
   return {pack_int8(y[0], y[1], y[2], y[3]) ^ int8_code_bias, pack_int8(y[4], y[5], y[6], y[7]) ^ int8_code_bias};
 }
 
+// Each has an instance of the kernel, so that the usual ones hold few registers.
+enum class Pairing : uint8_t { halves, neighbours, any };
+
 // A thread takes eight elements from each half of one head. A head has a power of two of lanes, whose last may idle.
-// The `plain` instance is for a 16-bit cache and a rotation, if any, that pairs the two halves of the head.
-template <Half T, bool plain>
+template <Half T, Pairing pairing>
 __global__ void __launch_bounds__(threads) rope_store_kernel(RopeStore op, int log2_lanes) {
   const int size = op.heads.size, half = size / 2, lanes = 1 << log2_lanes;
   const unsigned num_heads = op.heads.num_query + 2 * op.heads.num_kv;
@@ -73,45 +89,49 @@ __global__ void __launch_bounds__(threads) rope_store_kernel(RopeStore op, int l
   allow_next_kernel();
   const bool exists = token < op.batch.num_tokens && column < half;
   const int slot = exists ? op.batch.slots[op.cache.group * op.batch.num_tokens + token] : -1;
-  const int page_size = op.batch.page_size, page = slot / page_size, offset = slot % page_size;
   wait_for_previous_kernel();
 
   T* from = row_of<T>(op.qkv, token) + head * size;
   const float* angles = row_of<float>(op.angles, token);
-  const bool rotates = slot >= 0 && !is_value && op.angles.data != nullptr;
-  const bool by_halves = plain || op.pair_distance == half;
-  Eight a{}, b{}, cosine, sine;
-  if (slot >= 0) a = Eight::load(from + column), b = Eight::load(from + half + column);
-  if (rotates && by_halves) cosine = Eight::load(angles + column), sine = Eight::load(angles + half + column);
-
   const float* gain = is_query ? op.query_norm.gain : is_value ? nullptr : op.key_norm.gain;
+  const int num_rotated = op.angles.data != nullptr && !is_value ? op.angles.num_columns : 0;
+  const int num_changed = is_query && gain == nullptr ? num_rotated : size;
+  const bool rotates = exists && num_rotated > 0;
+  // Padding rows are read too, so that these loads need not wait for the slot's.
+  Eight a{}, b{}, cosine, sine;
+  if (exists && column < num_changed) a = Eight::load(from + column);
+  if (exists && half + column < num_changed) b = Eight::load(from + half + column);
+  if (rotates && pairing == Pairing::halves) {
+    cosine = Eight::load(angles + column), sine = Eight::load(angles + half + column);
+  }
+
   float scale = 1;
   if (op.query_norm.gain != nullptr || op.key_norm.gain != nullptr) {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) squares += a[i] * a[i] + b[i] * b[i];
     squares = reduce_lanes(squares, lanes, Sum{});
-    if (slot >= 0 && gain != nullptr) {
+    if (exists && gain != nullptr) {
       scale = rsqrtf(__fdividef(squares, size) + (is_query ? op.query_norm.epsilon : op.key_norm.epsilon));
       const Eight gain_a = Eight::load(gain + column), gain_b = Eight::load(gain + half + column);
 #pragma unroll
       for (int i = 0; i < 8; ++i) a[i] *= scale * gain_a[i], b[i] *= scale * gain_b[i];
     }
   }
-  if (rotates && by_halves) {
+  if (rotates && pairing == Pairing::halves) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float first = a[i] * cosine[i] - b[i] * sine[i];
-      b[i] = b[i] * cosine[i] + a[i] * sine[i];
-      a[i] = first;
-    }
+    for (int i = 0; i < 8; ++i) rotate(a[i], b[i], cosine[i], sine[i]);
+  } else if (rotates && pairing == Pairing::neighbours) {
+    rotate_neighbours(angles, num_rotated / 2, column, a);
+    rotate_neighbours(angles, num_rotated / 2, half + column, b);
   } else if (rotates) {
     rotate_anyhow(op, from, angles, gain, scale, column, a);
     rotate_anyhow(op, from, angles, gain, scale, half + column, b);
   }
-  if (!plain) __syncwarp();  // queries are overwritten once their partners have been read
+  if (pairing == Pairing::any) __syncwarp();  // queries are overwritten once their partners have been read
 
-  if (!plain && size_of(op.cache.dtype) == 1) {
+  const int page_size = op.batch.page_size, page = slot / page_size, offset = slot % page_size;
+  if (size_of(op.cache.dtype) == 1) {
     const bool is_fp8 = op.cache.dtype == DType::fp8;
     float largest = 0;
     if (!is_fp8) {
@@ -137,8 +157,8 @@ __global__ void __launch_bounds__(threads) rope_store_kernel(RopeStore op, int l
   T* to = is_query
               ? from
               : static_cast<T*>(op.cache.data) + (kv_row(page, kv_index, op.heads.num_kv, page_size) + offset) * size;
-  a.store(to + column);
-  b.store(to + half + column);
+  if (column < num_changed) a.store(to + column);
+  if (half + column < num_changed) b.store(to + half + column);
 }
 
 }  // namespace
@@ -152,13 +172,16 @@ void rope_angles(Queue& queue, const RopeAngles& op) {
 void rope_store(Queue& queue, const RopeStore& given) {
   RopeStore op = given;
   if (op.pair_distance == 0) op.pair_distance = op.angles.num_columns / 2;
-  const bool plain =
-      size_of(op.cache.dtype) == 2 && (op.angles.data == nullptr || 2 * op.pair_distance == op.heads.size);
+  const bool by_halves = op.angles.data == nullptr || 2 * op.pair_distance == op.heads.size;
+  const bool by_neighbours = op.pair_distance == 1 && op.angles.num_columns % 8 == 0;
   const int log2_lanes = std::countr_zero(static_cast<unsigned>(padded_head_size(op.heads.size) / 16));
   const int64_t count = int64_t{op.batch.num_tokens} * (op.heads.num_query + 2 * op.heads.num_kv) << log2_lanes;
   with_half(op.qkv.dtype, [&]<class T> {
-    enqueue(queue, "storing keys and values", plain ? rope_store_kernel<T, true> : rope_store_kernel<T, false>,
-            {.grid = dim3(ceil_div(count, threads)), .threads = threads}, op, log2_lanes);
+    const auto kernel = by_halves       ? rope_store_kernel<T, Pairing::halves>
+                        : by_neighbours ? rope_store_kernel<T, Pairing::neighbours>
+                                        : rope_store_kernel<T, Pairing::any>;
+    enqueue(queue, "storing keys and values", kernel, {.grid = dim3(ceil_div(count, threads)), .threads = threads}, op,
+            log2_lanes);
   });
 }
 

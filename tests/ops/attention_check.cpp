@@ -56,31 +56,21 @@ class AttentionCheck {
     make_cache();
     make_sequences();
     store(false);
-    const RopeStore stored = store(true);
+    const RopeStore stored = store(true, c_.single_tokens);
     const HostMatrix qkv = device_.read(stored.qkv);
-    const auto attend_on_device = [&] {
-      const int width = heads_.num_query * heads_.size;
-      const Attention op{.qkv = stored.qkv,
-                         .heads = heads_,
-                         .scale = scale_,
-                         .cache = cache_,
-                         .batch = stored.batch,
-                         .out = device_.matrix(dtype_, qkv.num_rows, width),
-                         .quantized = device_.quantized(c_.copy, qkv.num_rows, width),
-                         .window = c_.window,
-                         .soft_cap = c_.soft_cap,
-                         .slopes = c_.slopes ? device_.array(slopes_) : nullptr};
-      device_->attention(op);
+    const auto result_of = [&](const Attention& op) {
       return Result(device_, op.out, op.quantized, qkv.num_rows - c_.padding);
     };
     ASSERT_NO_FATAL_FAILURE(check_queries(qkv));
-    const Result out = attend_on_device();
+    const Attention op = attend(stored);
+    const Result out = result_of(op);
     ASSERT_NO_FATAL_FAILURE(check_output(qkv, out));
     for (const int32_t page : free_pages_) {
       ASSERT_TRUE(device_.is_poison(page_data(page), page_bytes_))
           << "page " << page << " is nobody's, but was written";
     }
-    ASSERT_TRUE(attend_on_device().same_bits(out)) << "on the second run";
+    ASSERT_TRUE(result_of(attend(stored)).same_bits(out)) << "on the second run";
+    if (c_.deterministic) check_pieces(device_.read(op.out));
   }
 
  private:
@@ -105,7 +95,8 @@ class AttentionCheck {
                        .page_size = c_.page_size,
                        .limits = limits,
                        .kv_dtype = c_.kv_dtype,
-                       .windows = {0, c_.window}});
+                       .windows = {0, c_.window},
+                       .deterministic = c_.deterministic});
   }
 
   std::byte* page_data(int64_t page) const { return memory_.get() + page * page_bytes_; }
@@ -178,8 +169,8 @@ class AttentionCheck {
   }
 
   // Runs `rope_store` on every sequence's fresh tokens, or on its cached ones.
-  RopeStore store(bool fresh) {
-    StepSpec step{.single_tokens = fresh && c_.single_tokens, .num_page_groups = cache_.group + 1};
+  RopeStore store(bool fresh, bool single_tokens = false) {
+    StepSpec step{.single_tokens = single_tokens, .num_page_groups = cache_.group + 1};
     HostMatrix qkv{0, qkv_width_};
     HostMatrix angles{0, c_.rotated};
     for (const Sequence& sequence : sequences_) {
@@ -209,6 +200,38 @@ class AttentionCheck {
     }
     device_->rope_store(op);
     return op;
+  }
+
+  Attention attend(const RopeStore& stored) {
+    const int num_rows = stored.qkv.num_rows, width = heads_.num_query * heads_.size;
+    const Attention op{.qkv = stored.qkv,
+                       .heads = heads_,
+                       .scale = scale_,
+                       .cache = cache_,
+                       .batch = stored.batch,
+                       .out = device_.matrix(dtype_, num_rows, width),
+                       .quantized = device_.quantized(c_.copy, num_rows, width),
+                       .window = c_.window,
+                       .soft_cap = c_.soft_cap,
+                       .slopes = c_.slopes ? device_.array(slopes_) : nullptr};
+    device_->attention(op);
+    return op;
+  }
+
+  // Runs the first sequence again on a poisoned cache, as decodes, drafts and chunks.
+  void check_pieces(const HostMatrix& whole) {
+    constexpr int sizes[] = {1, 1, 5, 57, 1, 130, 1, 2, 201};
+    sequences_.resize(1);
+    Sequence& sequence = sequences_[0];
+    for (const int32_t page : sequence.pages) device_.poison(page_data(page), page_bytes_);
+    for (int first = 0, step = 0; first < sequence.qkv.num_rows; first += sequence.lengths.fresh, ++step) {
+      const int count = std::min(sizes[step % std::size(sizes)], sequence.qkv.num_rows - first);
+      sequence.lengths = {first, count};
+      HostMatrix expected{0, whole.num_columns};
+      append_rows(expected, whole, first, count);
+      ASSERT_TRUE(same_bits(device_.read(attend(store(true, count == 1 && step % 2 == 0)).out), expected))
+          << "in " << count << " tokens from position " << first;
+    }
   }
 
   // A head after `rope_store`. It may be rounded to the activation type between its norm and rotation.

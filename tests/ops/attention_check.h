@@ -30,6 +30,7 @@ struct AttentionCase {
   float soft_cap = 0;
   bool slopes = false;
   CopySpec copy;
+  bool deterministic = false;  // the first sequence, with nothing cached, must give the same bits alone in pieces
 };
 
 // An earlier step fills the cache, then the step under test adds to it and attends.

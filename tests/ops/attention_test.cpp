@@ -165,6 +165,24 @@ TEST_P(Ops, AttentionQuantizesItsOutput) {
   }
 }
 
+TEST_P(Ops, DeterministicAttentionGivesTheSameBitsHoweverItIsCut) {
+  const int length = device().is_gpu() ? 1400 : 205;
+  for (const auto kv_dtype : {std::optional<DType>(), {DType::fp8}, {DType::int8}}) {
+    for (const auto& [size, window] : {std::pair{128, 0}, {64, 100}, {256, 70}}) {
+      check_attention(device(),
+                      {.heads = {device().is_gpu() ? 4 : 1, 1, size},
+                       .sequences = {{0, length}, {170, 1}, {9, 3}},
+                       .rotated = kv_dtype ? 0 : size,  // a rotated key's code is in doubt, which blunts the bounds
+                       .query_deviation = 4,
+                       .kv_dtype = kv_dtype,
+                       .window = window,
+                       .soft_cap = size == 256 ? 30.f : 0,
+                       .slopes = size == 64,
+                       .deterministic = true});
+    }
+  }
+}
+
 TEST_P(CpuOps, AttentionTakesAnyHeadAndPageSize) {
   for (const auto& [size, page_size] : {std::pair{2, 1}, {8, 16}, {20, 5}, {64, 1}, {64, 16}, {80, 100}, {256, 48}}) {
     check_attention(device(), {{3, 1, size}, mixed_batch(), page_size});

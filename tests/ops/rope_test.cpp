@@ -24,9 +24,9 @@ TEST_P(Ops, RopeStorePairsAtAnyDistanceInPartOfAHead) {
   struct Rotation {
     int size, rotated, pair_distance;
   };
-  // GPT-J, Pythia, GPT-NeoX, Phi-4-mini, GLM-4 and GLM with two positions.
+  // GPT-J, Pythia, GPT-NeoX, Phi-4-mini, GLM-4 GLM with two positions, and neighbours in no whole number of eights.
   for (const auto [size, rotated, pair_distance] :
-       {Rotation{256, 64, 1}, {80, 20, 0}, {96, 24, 0}, {128, 96, 0}, {128, 64, 1}, {128, 128, 32}}) {
+       {Rotation{256, 64, 1}, {80, 20, 0}, {96, 24, 0}, {128, 96, 0}, {128, 64, 1}, {128, 128, 32}, {80, 20, 1}}) {
     for (const bool normalize : {false, true}) {
       check_store(device(),
                   {.heads = {2, 2, size}, .rotated = rotated, .pair_distance = pair_distance, .normalize = normalize});
