@@ -107,7 +107,7 @@ void refuse_existing(const fs::path& folder) {
 }
 
 CheckpointWriter::CheckpointWriter(const fs::path& folder, WrittenFormat format)
-    : folder_(folder.has_filename() ? folder : folder.parent_path()), format_(std::move(format)) {
+    : folder_((folder / "").lexically_normal().parent_path()), format_(std::move(format)) {
   if (folder_.empty()) fail("the output folder has no name. Give it one.");
   refuse_existing(folder_);
   // A killed run leaves its folder behind, so take the first number that is free.

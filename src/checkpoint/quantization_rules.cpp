@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <map>
 
 #include "base/format.h"
 #include "checkpoint/settings.h"
@@ -158,27 +159,29 @@ Rules read_compressed_tensors(const Settings& config) {
     }
   }
 
-  // A name comes before a regular expression, and that before a class.
-  Rules rules, by_regex, by_class;
-  const auto add = [&](const Settings& settings, const char* key, const ModuleFormat& format, Rules& regexes) {
-    for (const std::string& target : settings.texts(key)) {
-      if (target.starts_with("re:")) {
-        regexes.push_back({starts_like(settings, key, target.substr(3)), format});
-      } else if (target == "Linear") {
-        by_class.push_back({any_module, format});
-      } else {
-        rules.push_back({[target](std::string_view module) { return module == target; }, format});
-      }
-    }
-  };
   const std::optional<Settings> groups = config.section("config_groups");
   if (!groups) return {};
-  add(config, "ignore", {}, rules);
+  Rules rules, by_regex, by_class;
+  const auto add = [&](const char* key, const std::string& target, const ModuleFormat& format, Rules& regexes) {
+    if (target.starts_with("re:")) {
+      regexes.push_back({starts_like(config, key, target.substr(3)), format});
+    } else if (target == "Linear") {
+      by_class.push_back({any_module, format});
+    } else {
+      rules.push_back({[target](std::string_view module) { return module == target; }, format});
+    }
+  };
+  for (const std::string& target : config.texts("ignore")) add("ignore", target, {}, rules);
+
+  // A target belongs to the last group that lists it. Names come first, then regular expressions in sorted order, and
+  // then classes.
+  std::map<std::string, ModuleFormat> targets;
   for (const std::string& name : groups->keys()) {
     const std::optional<Settings> scheme = groups->section(name.c_str());
     if (!scheme || !scheme->has("targets")) groups->refuse(name.c_str(), "but a group needs targets");
-    add(*scheme, "targets", read_scheme(config, *scheme), by_regex);
+    for (const std::string& target : scheme->texts("targets")) targets[target] = read_scheme(config, *scheme);
   }
+  for (const auto& [target, format] : targets) add("config_groups", target, format, by_regex);
   rules.insert(rules.end(), by_regex.begin(), by_regex.end());
   rules.insert(rules.end(), by_class.begin(), by_class.end());
   return rules;
@@ -226,7 +229,9 @@ Rules read_gptq(const Settings& config) {
 
   Rules rules;
   if (const std::optional<Settings> overrides = config.section("dynamic")) {
-    for (const std::string& key : overrides->keys()) {
+    std::vector<std::string> keys = overrides->keys();
+    std::ranges::stable_partition(keys, [](const std::string& key) { return key.starts_with("-:"); });  // skips win
+    for (const std::string& key : keys) {
       const bool skips = key.starts_with("-:");
       const Settings settings = overrides->section(key.c_str()).value_or(config);
       rules.push_back({starts_like(config, "dynamic", key.substr(skips || key.starts_with("+:") ? 2 : 0)),

@@ -125,7 +125,9 @@ void LogitEditor::Counts::add(int32_t id, int32_t change) {
   if (place == ids.end() || *place != id) {
     ids.insert(place, id);
     counts.insert(count, change);
-  } else if ((*count += change) == 0) {
+  } else if (*count + change != 0) {
+    *count += change;
+  } else {
     ids.erase(place);
     counts.erase(count);
   }

@@ -23,7 +23,8 @@ void Speculator::follow(const SequenceEvent& event) {
   held_back_.erase(event.id);
   if (const auto found = guessing_.find(event.id); found != guessing_.end()) {
     auto& [guess, num_matched] = found->second;
-    if (event.token != guess->tokens[num_matched] || ++num_matched == std::ssize(guess->tokens)) guessing_.erase(found);
+    const bool matches = event.token == guess->tokens[num_matched++];
+    if (!matches || num_matched == std::ssize(guess->tokens)) guessing_.erase(found);
   } else if (makes_drafts()) {
     pace(event);
   }

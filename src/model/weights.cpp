@@ -113,6 +113,12 @@ void check_tensors(const Checkpoint& checkpoint) {
   read_kv_scales(checkpoint, take, layout);
 
   for (const auto& [name, tensor] : checkpoint.files.tensors()) {
+    if (name.ends_with(".act.scales")) {
+      fail(
+          "{} holds {:?}, but AWQ's scaled activations are not supported. Use a GPTQ or compressed-tensors checkpoint, "
+          "or the plain one with --quantize w4a16.",
+          source, name);
+    }
     const bool is_idle = (name.ends_with(".k_zero_point") || name.ends_with(".v_zero_point")) && is_all_zero(tensor);
     if (!used.contains(&tensor) && !is_idle && !is_ignored_tensor(checkpoint.spec, name)) {
       fail("{} holds the tensor {:?}, which this model does not use. {}", source, name, advice);

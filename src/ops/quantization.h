@@ -24,7 +24,7 @@ enum class InputCodes : uint8_t { none, fp8, int8 };
 //   int8    int8   int8   0                       no
 //   w8a16   int8   none   0 or a multiple of 32   optional
 //   w4a16   int4   none   0 or a multiple of 32   optional
-//   w4a8    int4   fp8    0 or a multiple of 32   optional
+//   w4a8    int4   fp8    0 or a multiple of 32   optional; the GPU needs multiples of 128
 struct Quantization {
   Codes codes = Codes::none;
   InputCodes input = InputCodes::none;

@@ -300,6 +300,7 @@ def test_unsupported_settings_are_refused_by_name(settings, complaint, program, 
         ("compressed-w4a8", f"{UP}.weight", lambda codes: codes * 2, "do not fit in 4 bits"),
         ("auto-fp8", f"{UP}.input_scale", lambda scale: scale * 0, "one positive number"),
         ("auto-fp8", "lm_head.weight_scale", lambda _: torch.ones(1), "quantized heads"),
+        ("awq", f"{UP}.act.scales", lambda _: torch.ones(1), "scaled activations"),
     ],
 )
 def test_tensors_that_contradict_the_settings_are_named(name, tensor, change, complaint, program, plain, tmp_path):
@@ -308,6 +309,36 @@ def test_tensors_that_contradict_the_settings_are_named(name, tensor, change, co
     stored |= {tensor: change(old)} if change else {}
     folder = write_variant(plain(), tmp_path, stored, quantization_config=FORMATS[name].settings)
     assert complaint in program.error("batch", folder, "-", "--device", "cpu")
+
+
+def test_overlapping_rules_take_their_makers_precedence(program, plain, tmp_path):
+    def weight_bytes(name, settings):
+        folder = write_variant(plain(), tmp_path / name, {}, quantization_config=settings)
+        return json.loads(program("info", folder, "--json", "--device", "cpu").stdout)["weight_bytes"]
+
+    def dynamic(*rules):
+        return gptq(4, 64).settings | {"dynamic": dict(rules)}
+
+    finer, skip = ("+:.*mlp.*", {"group_size": 32}), ("-:.*down_proj", {})
+    assert (
+        weight_bytes("a", dynamic(finer, skip))
+        == weight_bytes("b", dynamic(skip, finer))
+        > weight_bytes("c", dynamic(finer))
+    )
+
+    def groups(*rules):
+        listed = {
+            f"group_{i}": {"targets": [target], "weights": numbers(kind, "channel")}
+            for i, (target, kind) in enumerate(rules)
+        }
+        return compressed("pack", numbers("int4", "channel")) | {"config_groups": listed}
+
+    everything, down = ("re:model.layers.*", "int4"), ("re:.*down_proj", "int8")
+    assert (
+        weight_bytes("d", groups(everything, down))
+        == weight_bytes("e", groups(down, ("Linear", "int4")))
+        > weight_bytes("f", groups(everything))
+    )
 
 
 def test_stored_codes_cannot_be_quantized_again(program, plain, tmp_path):

@@ -70,7 +70,7 @@ struct WideningProduct {
   static constexpr float sum_scale = by_subnormals ? 0x1p32f : 1;
 
   // A block's 4 bytes for a group: its scale, and what undoes its zero point. For 4 bits in bf16 that is added by the
-  // multiplication's own instruction, so it is rounded: exactly for the zero point 8, and else by 3% of a step at most.
+  // multiplication's own instruction, so it is rounded: exactly for the zero point 8, and else by 6% of a step at most.
   __device__ static uint32_t pack_scale(float scale, int zero_point) {
     const auto offset = static_cast<float>(kind == WeightKind::w8a16 ? zero_point + 128 : zero_point);
     if constexpr (!by_subnormals) return pack<T>(scale, 1024 + offset);
