@@ -9,10 +9,12 @@ import json
 import re
 import statistics
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 PASSAGE = """\
 The harbour libary opened in 1911, in a brick building that had once stored rope and sailcloth. For it's first forty \
@@ -50,13 +52,16 @@ def measure(command: list[str], request: dict[str, object], repeats: int) -> tup
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", help=f"given first; default: {DEFAULT_MODEL}")
     parser.add_argument("--draft", default="ngram")
     parser.add_argument("--text", type=Path, help="a file to edit in place of the built-in passage")
     parser.add_argument("--max-tokens", type=int, default=400)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--tessera", default=str(ROOT / "build/tessera"))
-    arguments, engine_flags = parser.parse_known_args()
+    words = sys.argv[1:]
+    # Otherwise the value of an engine flag would be taken for the model.
+    has_model = bool(words) and not words[0].startswith("-")
+    arguments, engine_flags = parser.parse_known_args(words if has_model else [DEFAULT_MODEL, *words])
 
     text = arguments.text.read_text(encoding="utf-8") if arguments.text else PASSAGE
     messages = [{"role": "user", "content": f"{INSTRUCTION}\n\n{text}"}]
