@@ -300,7 +300,7 @@ def test_unsupported_settings_are_refused_by_name(settings, complaint, program, 
         ("compressed-w4a8", f"{UP}.weight", lambda codes: codes * 2, "do not fit in 4 bits"),
         ("auto-fp8", f"{UP}.input_scale", lambda scale: scale * 0, "one positive number"),
         ("auto-fp8", "lm_head.weight_scale", lambda _: torch.ones(1), "quantized heads"),
-        ("awq", f"{UP}.act.scales", lambda _: torch.ones(1), "scaled activations"),
+        ("awq-short-group", f"{UP}.act.scales", lambda _: torch.ones(1), "scaled activations"),
     ],
 )
 def test_tensors_that_contradict_the_settings_are_named(name, tensor, change, complaint, program, plain, tmp_path):
