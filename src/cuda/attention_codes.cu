@@ -130,8 +130,8 @@ struct CodesDecode {
         const uint2 upper = fours[0][tile], lower = fours[1][tile];
         shared.queries.tiles[tile][lane] = {to_fp16(upper.x), to_fp16(lower.x), to_fp16(upper.y), to_fp16(lower.y)};
       }
-      __syncwarp();
-      if (lane == 0) shared.queries.scale = gain.inverse(), shared.query_ring.full(0).arrive();
+      if (lane == 0) shared.queries.scale = gain.inverse();
+      shared.query_ring.full(0).arrive();
     });
   }
 
@@ -223,8 +223,7 @@ struct CodesDecode {
         to[0] = pairs.x, to[1] = pairs.y, to[2] = pairs.z, to[3] = pairs.w;
       }
       const float query_scale = shared.queries.scale;
-      __syncwarp();
-      shared.query_ring.release(0);
+      shared.query_ring.release_by_each_lane(0);
 
       Output output{};
       OnlineSoftmax softmax(p.scale);
@@ -304,7 +303,7 @@ __global__ void __launch_bounds__(threads, Kernel::blocks_per_sm)
 
   allow_next_kernel();
   if (threadIdx.x == 0) {
-    shared.query_ring.init(consumer_warps);
+    shared.query_ring.init(consumer_warps * warp_threads, warp_threads);
     shared.ring.init(consumer_warps);
     publish_barriers();
   }

@@ -108,7 +108,7 @@ class Routes final : public HttpHandler {
   }
 
   HttpResponse refusal(int status, std::string message) override {
-    return service_.error_response(status == 429 ? overloaded(std::move(message))
+    return service_.error_response(status == 429 ? overloaded(message)
                                                  : Failure{.message = std::move(message), .status = status});
   }
 

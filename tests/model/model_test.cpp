@@ -353,6 +353,7 @@ TEST_F(StoredAdapter, PatternsOverrideTheRankAndAlphaOfTheModulesThatEndInThem) 
                                R"("alpha_pattern":{"proj":1000,"[kv]_proj":2})";
   const auto scales = [](const AdapterFiles& adapter) {
     std::vector<float> values;
+    values.reserve(adapter.updates.size());
     for (const auto& [module, update] : adapter.updates) values.push_back(update.scale);
     return values;
   };

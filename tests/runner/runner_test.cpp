@@ -148,7 +148,7 @@ TEST_F(MemoryPlanning, DraftModelAndAdaptersComeOutOfTheBudget) {
   EXPECT_EQ(memory.draft->kv_tokens(), memory.kv_tokens());
   EXPECT_EQ(memory.draft->kv_bytes, memory.kv_bytes / 4);
   EXPECT_LE(memory.total_bytes(), memory.budget_bytes);
-  EXPECT_NEAR(memory.kv_bytes, 17 * gibibyte * 4 / 5, gibibyte / 8);
+  EXPECT_NEAR(memory.kv_bytes, 17.0 * gibibyte * 4 / 5, gibibyte / 8.0);
 }
 
 // A scheduler and a runner on a fake GPU, or on the same device posing as a CPU.

@@ -55,6 +55,9 @@ class Ring {
     if (threadIdx.x % 32 == 0) empty_[stage].arrive();
   }
 
+  // The same, for a ring that counts every lane as a reader.
+  __device__ void release_by_each_lane(int stage) { empty_[stage].arrive(); }
+
   // The same, for a stage that the producers of `count` consecutive blocks of the cluster write.
   __device__ void release_to_peers(int stage, int first_rank, int count) {
     const int lane = threadIdx.x % 32;

@@ -99,6 +99,11 @@ __device__ inline void sync_threads(int id, int num_threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(num_threads) : "memory");
 }
 
+// For a barrier at which the whole block meets from different places in the code.
+__device__ inline void meet_threads(int id, int num_threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(num_threads) : "memory");
+}
+
 __device__ inline void arrive_threads(int id, int num_threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(num_threads) : "memory");
 }

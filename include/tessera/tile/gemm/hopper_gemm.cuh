@@ -153,7 +153,7 @@ class HopperGemm {
     __syncwarp();
     if (makes_them)
       list_expert_tiles<config.rows>(p.problem.expert_offsets, p.problem.blocks.num_experts, shared.experts);
-    sync_threads(1 + num_consumers, threads);
+    meet_threads(1 + num_consumers, threads);
   }
 
   template <class Visit>
