@@ -99,7 +99,6 @@ Workload workload_of(const ModelSpec& spec) {
     if (layer.window != workload.windows[0]) workload.windows[1] = layer.window;
     for (const Site site : sites) {
       const int32_t num_inputs = shape_of(spec, layer, site).num_inputs;
-      workload.max_linear_inputs = std::max(workload.max_linear_inputs, num_inputs);
       if (layer.formats[site].ordered) workload.max_ordered_inputs = std::max(workload.max_ordered_inputs, num_inputs);
     }
   }

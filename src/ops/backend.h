@@ -45,7 +45,6 @@ struct Workload {
   std::optional<DType> kv_dtype;     // fp8 or int8; without it, `dtype`
   std::array<int32_t, 2> windows{};  // each layer's attention window is one of these; 0 is none
   int32_t max_ordered_inputs = 0;    // of any Linear with an `input_order`
-  int32_t max_linear_inputs = 0;     // of any Linear
   int32_t num_experts = 0;
   int32_t num_chosen_experts = 0;
   bool deterministic = false;  // a token's results may not depend on what else is in its step, to the last bit
@@ -79,7 +78,7 @@ class Backend : public Sampling {
   // a quantized weight are rounded with nearest_scale() and nearest_code().
   virtual int64_t weight_bytes(const Weight& weight) const = 0;
   virtual void pack_rows(const Weight& weight, int32_t first_row, const HostRows& rows) = 0;
-  virtual void pack_codes(const Weight&, int32_t, const HostCodes&) { throw 0; }  // TEMPORARY
+  virtual void pack_codes(const Weight& weight, int32_t first_row, const HostCodes& rows) = 0;
   // Element (row, column) becomes random_weight(seed, row, column, deviation).
   virtual void randomize(const Weight& weight, uint64_t seed, float deviation) = 0;
 
@@ -106,10 +105,10 @@ class Backend : public Sampling {
   virtual void rope_angles(const RopeAngles& op) = 0;
   virtual void rope_store(const RopeStore& op) = 0;
   virtual void attention(const Attention& op) = 0;
-  virtual void route(const Route&) { throw 0; }           // TEMPORARY
-  virtual void combine(const Combine&) { throw 0; }       // TEMPORARY
-  virtual void adapt(const Adapt&) { throw 0; }           // TEMPORARY
-  virtual void copy_pages(const CopyPages&) { throw 0; }  // TEMPORARY
+  virtual void route(const Route& op) = 0;
+  virtual void combine(const Combine& op) = 0;
+  virtual void adapt(const Adapt& op) = 0;
+  virtual void copy_pages(const CopyPages& op) = 0;
 };
 
 }  // namespace tessera

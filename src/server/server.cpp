@@ -108,8 +108,8 @@ class Routes final : public HttpHandler {
   }
 
   HttpResponse refusal(int status, std::string message) override {
-    return service_.error_response(status == 429 ? overloaded(message)
-                                                 : Failure{.message = std::move(message), .status = status});
+    if (status == 429) return service_.error_response(overloaded(std::move(message)));
+    return service_.error_response({.message = std::move(message), .status = status});
   }
 
   Headers common_headers(const HttpRequest& request) override {

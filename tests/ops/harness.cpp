@@ -192,8 +192,7 @@ Device::Device(std::unique_ptr<Backend> backend, DType dtype) : backend_(std::mo
              .width = 8192,
              .page_size = 64,
              .limits = {.max_tokens = 2112, .max_slices = 320, .max_context = 8192, .max_samples = 320},
-             .max_ordered_inputs = 1088,
-             .max_linear_inputs = 14336});
+             .max_ordered_inputs = 1088});
 }
 
 void Device::configure(Workload workload) {
