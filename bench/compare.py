@@ -30,6 +30,7 @@ GEMM_PEERS = {
     "w4a16": "bf16",
     "w4a8": "bf16",
 }
+CPU_PEERS = {"bf16": "F16", "int8": "Q8_0", "w4a16": "Q4_0"}
 
 Row = tuple[str, float, float]  # name, the baseline's time, Tessera's
 
@@ -148,19 +149,20 @@ def cache_rows(build: Path, bytes_per_second: float) -> Iterable[Row]:
         )
 
 
-def cpu_rows(build: Path, shape: Path, llama_cpp: Path, threads: int) -> Iterable[Row]:
+def cpu_rows(build: Path, shape: Path, mode: str, llama_cpp: Path, threads: int, repeats: int) -> Iterable[Row]:
     from random_gguf import write_random_gguf
 
+    flags = ["--device=cpu", "--threads", threads, *([] if mode == "bf16" else ["--quantize", mode])]
     with tempfile.TemporaryDirectory() as folder:
         gguf = Path(folder) / "random.gguf"
-        write_random_gguf(read_shape(shape), gguf)
+        write_random_gguf(read_shape(shape), CPU_PEERS[mode], gguf)
         for batch, length, new in ((1, 16, 32), (16, 16, 16), (1, 512, 1)):
             sizes = ("-c", 2048, "-npl", batch, "-npp", length, "-ntg", new, "-t", threads, "-tb", threads)
             theirs, ours = [], []
-            for _ in range(3):
+            for _ in range(repeats):
                 [run] = json_lines(llama_cpp / "llama-batched-bench", "-m", gguf, *sizes, "--output-format", "jsonl")
                 theirs.append(1e3 * (run["t_tg"] / new if new > 1 else run["t_pp"]))
-                [run] = tessera_bench(build, shape, str(batch), (length, new), "--device=cpu", "--threads", threads)
+                [run] = tessera_bench(build, shape, str(batch), (length, new), *flags)
                 ours.append(run["decode_step_ms" if new > 1 else "first_token_ms"])
             name = f"Decode, batch {batch}" if new > 1 else f"Prefill, {batch} × {length}"
             yield name, statistics.median(theirs), statistics.median(ours)
@@ -176,13 +178,16 @@ def main() -> None:
         "--llama-cpp", type=Path, help="compare on the CPU, with the llama-batched-bench in this folder"
     )
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="for the CPU comparison")
+    parser.add_argument("--repeats", type=int, default=3, help="of each CPU row; the median counts")
     options = parser.parse_args()
     large, small = BENCH / "shapes/llama-3.1-8b", BENCH / "shapes/llama-3.2-1b"
 
     if options.llama_cpp:
-        for shape in options.shape or [small]:
-            rows = cpu_rows(options.build, shape, options.llama_cpp, options.threads)
-            print_table(f"{shape.name}, {options.threads} threads, ms", "llama.cpp F16", rows)
+        for shape, mode in itertools.product(options.shape or [small], options.mode or CPU_PEERS):
+            if mode not in CPU_PEERS:
+                parser.error(f"llama.cpp has no counterpart of {mode}")
+            rows = cpu_rows(options.build, shape, mode, options.llama_cpp, options.threads, options.repeats)
+            print_table(f"{shape.name}, {mode}, {options.threads} threads, ms", f"llama.cpp {CPU_PEERS[mode]}", rows)
         return
 
     import torch

@@ -1,4 +1,4 @@
-"""Writes a Llama GGUF of random F16 weights, for timing llama.cpp."""
+"""Writes a Llama GGUF of random weights, for timing llama.cpp."""
 
 import math
 import struct
@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-F32, F16 = 0, 1
+F32 = 0
+# The number of each type, and the bytes of a block of 32 elements.
+TYPES = {"F16": (1, 64), "Q8_0": (8, 34), "Q4_0": (2, 18)}
 
 
 def text(value: str) -> bytes:
@@ -42,7 +45,17 @@ def tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def write_random_gguf(config: dict[str, Any], path: Path) -> None:
+def random_blocks(kind: str) -> NDArray[np.uint8]:
+    """A quantized block is an fp16 scale and then its codes."""
+    count, random = 1 << 19, np.random.default_rng(0)
+    if kind == "F16":
+        return (random.standard_normal((count, 32), np.float32) * 0.02).astype(np.float16).view(np.uint8)
+    scales = (random.choice([-1, 1], (count, 1)) * (3e-4 if kind == "Q8_0" else 4e-3)).astype(np.float16)
+    return np.hstack([scales.view(np.uint8), random.integers(0, 256, (count, TYPES[kind][1] - 2), np.uint8)])
+
+
+def write_random_gguf(config: dict[str, Any], kind: str, path: Path) -> None:
+    type_number, block_bytes = TYPES[kind]
     metadata = {
         "general.architecture": "llama",
         "tokenizer.ggml.model": "none",
@@ -62,12 +75,13 @@ def write_random_gguf(config: dict[str, Any], path: Path) -> None:
     header += b"".join(text(key) + typed(value) for key, value in metadata.items())
     offset = 0
     for name, shape in shapes.items():
-        kind = F16 if len(shape) > 1 else F32
-        header += text(f"{name}.weight") + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, kind, offset)
-        offset += math.prod(shape) * (2 if kind == F16 else 4)
+        number = type_number if len(shape) > 1 else F32
+        header += text(f"{name}.weight") + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, number, offset)
+        offset += math.prod(shape) * (block_bytes if len(shape) > 1 else 128) // 32
 
-    pool = (np.random.default_rng(0).standard_normal(1 << 24, np.float32) * 0.02).astype(np.float16)
+    pool = random_blocks(kind)
     with path.open("wb") as out:
         out.write(header + bytes(-len(header) % 32))
         for shape in shapes.values():
-            out.write((np.resize(pool, shape) if len(shape) > 1 else np.ones(shape, np.float32)).tobytes())
+            blocks = (math.prod(shape) // 32, block_bytes)
+            out.write((np.resize(pool, blocks) if len(shape) > 1 else np.ones(shape, np.float32)).tobytes())
