@@ -151,6 +151,7 @@ void Decoder::take_beam(BeamRun& run, SequenceEvent& happened, Clock::time_point
 // The last of these events removes the run.
 void Decoder::send_hypotheses(RequestId request, const BeamRun& run, Clock::time_point time) {
   const std::vector<Hypothesis> hypotheses = run.hypotheses();
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): it must outlive the run
   const SequenceEvent opening = run.opening();
   for (int32_t choice = 0; beams_.contains(request); ++choice) {
     const SequenceId id = sequence_of(request, choice);

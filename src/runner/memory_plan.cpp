@@ -63,6 +63,7 @@ class Planner {
     base_.budget_bytes = std::min(static_cast<int64_t>(share_bytes), usable_bytes(base_.device));
 
     std::vector<int32_t> windows;
+    windows.reserve(spec.layers.size());
     for (const LayerSpec& layer : spec.layers) {
       windows.push_back(!is_draft && layer.window < options.max_context.value_or(spec.max_context) ? layer.window : 0);
     }

@@ -31,6 +31,7 @@ Model random_model(uint64_t seed, int32_t vocab_size) {
 
 std::vector<Candidate> best_first(const std::vector<float>& logprobs) {
   std::vector<Candidate> all;
+  all.reserve(logprobs.size());
   for (int32_t id = 0; id < std::ssize(logprobs); ++id) all.push_back({id, logprobs[id], logprobs[id] - 100});
   std::ranges::stable_sort(all, std::greater{}, &Candidate::score);
   return all;
