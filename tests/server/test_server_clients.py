@@ -32,10 +32,10 @@ def run_tool(name, *arguments):
     assert result.returncode == 0, result.stderr[-3000:]
 
 
-def evaluate(folder, kind, settings):
+def evaluate(folder, kind, settings, *flags):
     """Each task's score, and the model's answers."""
     out = folder / kind
-    tasks = ["--include_path", folder, "--tasks", ",".join(TASKS)]
+    tasks = ["--include_path", folder, "--tasks", ",".join(TASKS), *flags]
     run_tool("lm_eval", "--model", kind, "--model_args", settings, *tasks, "--log_samples", "--output_path", out)
     [results] = [json.loads(path.read_text())["results"] for path in out.rglob("results_*.json")]
     scores = {name: results[name][task["metric"] + ",none"] for name, task in TASKS.items()}
@@ -53,7 +53,7 @@ def test_lm_evaluation_harness_scores_as_it_does_through_transformers(smol, tmp_
         (tmp_path / f"{name}.yaml").write_text(json.dumps(settings | source | rest))
 
     ours, our_answers = evaluate(tmp_path, "local-completions", f"model={MODEL},base_url={smol.url}/v1/completions")
-    theirs, their_answers = evaluate(tmp_path, "hf", f"pretrained={MODEL},dtype=float32,device=cpu")
+    theirs, their_answers = evaluate(tmp_path, "hf", f"pretrained={MODEL},dtype=float32", "--device=cpu")
     assert ours == theirs
     assert 0 < ours["choose"] < 1
     assert our_answers["write"] == their_answers["write"]
