@@ -26,10 +26,18 @@ if(TESSERA_FUZZ)
   add_link_options(-fsanitize=fuzzer -Wl,--gc-sections)
 endif()
 
+# The same objects go into the program and into Python's module. With no interposition, calls between them are still
+# direct and are inlined as in a program.
+function(tessera_position_independent target)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
+endfunction()
+
 # tessera_library(NAME SOURCES ... [USES ...]) declares the static library tessera_NAME.
 function(tessera_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
   add_library(tessera_${name} STATIC ${arg_SOURCES})
+  tessera_position_independent(tessera_${name})
   target_include_directories(tessera_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(tessera_${name} PUBLIC ${arg_USES})
 endfunction()

@@ -67,6 +67,7 @@ file(CONFIGURE OUTPUT ${xgrammar_root}/cpp/unit.cc CONTENT "${xgrammar_unit}")
 # src/grammar/xgrammar_hooks.cpp defines its logging, and the converters left out here.
 add_library(xgrammar OBJECT ${xgrammar_root}/cpp/unit.cc)
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17)
+tessera_position_independent(xgrammar)
 target_compile_options(xgrammar PRIVATE -w -O1)
 # No fuzzer reaches it, and instrumenting it takes minutes.
 if(TESSERA_FUZZ)
