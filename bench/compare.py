@@ -8,10 +8,8 @@ import argparse
 import functools
 import itertools
 import json
-import os
 import statistics
 import subprocess
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -30,7 +28,6 @@ GEMM_PEERS = {
     "w4a16": "bf16",
     "w4a8": "bf16",
 }
-CPU_PEERS = {"bf16": "F16", "int8": "Q8_0", "w4a16": "Q4_0"}
 
 Row = tuple[str, float, float]  # name, the baseline's time, Tessera's
 
@@ -149,46 +146,21 @@ def cache_rows(build: Path, bytes_per_second: float) -> Iterable[Row]:
         )
 
 
-def cpu_rows(build: Path, shape: Path, mode: str, llama_cpp: Path, threads: int, repeats: int) -> Iterable[Row]:
-    from random_gguf import write_random_gguf
-
-    flags = ["--device=cpu", "--threads", threads, *([] if mode == "bf16" else ["--quantize", mode])]
-    with tempfile.TemporaryDirectory() as folder:
-        gguf = Path(folder) / "random.gguf"
-        write_random_gguf(read_shape(shape), CPU_PEERS[mode], gguf)
-        for batch, length, new in ((1, 16, 32), (16, 16, 16), (1, 512, 1)):
-            sizes = ("-c", 2048, "-npl", batch, "-npp", length, "-ntg", new, "-t", threads, "-tb", threads)
-            theirs, ours = [], []
-            for _ in range(repeats):
-                [run] = json_lines(llama_cpp / "llama-batched-bench", "-m", gguf, *sizes, "--output-format", "jsonl")
-                theirs.append(1e3 * (run["t_tg"] / new if new > 1 else run["t_pp"]))
-                [run] = tessera_bench(build, shape, str(batch), (length, new), *flags)
-                ours.append(run["decode_step_ms" if new > 1 else "first_token_ms"])
-            name = f"Decode, batch {batch}" if new > 1 else f"Prefill, {batch} × {length}"
-            yield name, statistics.median(theirs), statistics.median(ours)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=BENCH.parent / "build", help="holds tessera and the benches")
     parser.add_argument("--shape", type=Path, action="append", help="a folder with a Llama config.json; repeatable")
     parser.add_argument("--only", choices=["steps", "gemm", "attention"], action="append", help="repeatable")
     parser.add_argument("--mode", choices=GEMM_PEERS, action="append", help="repeatable; steps run in bf16 and fp8")
-    parser.add_argument(
-        "--llama-cpp", type=Path, help="compare on the CPU, with the llama-batched-bench in this folder"
-    )
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="for the CPU comparison")
-    parser.add_argument("--repeats", type=int, default=3, help="of each CPU row; the median counts")
-    options = parser.parse_args()
+    parser.add_argument("--llama-cpp", type=Path, help="run compare_cpu.py instead, with the same arguments")
+    options = parser.parse_known_args()[0]
     large, small = BENCH / "shapes/llama-3.1-8b", BENCH / "shapes/llama-3.2-1b"
 
     if options.llama_cpp:
-        for shape, mode in itertools.product(options.shape or [small], options.mode or CPU_PEERS):
-            if mode not in CPU_PEERS:
-                parser.error(f"llama.cpp has no counterpart of {mode}")
-            rows = cpu_rows(options.build, shape, mode, options.llama_cpp, options.threads, options.repeats)
-            print_table(f"{shape.name}, {mode}, {options.threads} threads, ms", f"llama.cpp {CPU_PEERS[mode]}", rows)
-        return
+        from compare_cpu import main as compare_on_cpu
+
+        return compare_on_cpu()
+    parser.parse_args()  # refuses the flags that only the CPU comparison knows
 
     import torch
 
