@@ -49,6 +49,9 @@ struct EngineOptions {
   std::optional<int32_t> draft_tokens;  // the most that one step checks for a sequence, whoever made them: 1 to 16
   std::vector<AdapterOption> adapters;
   std::optional<int32_t> max_beam_width;  // 1 to 64; by default the most that --max-batch allows
+  int32_t tp = 1;                         // ranks that share each layer
+  int32_t pp = 1;                         // stages, each of `tp` ranks and some consecutive layers
+  std::vector<int32_t> devices;           // the GPU of each rank on a machine; empty counts up from `device`
 
   // The rest are not flags.
 
@@ -62,6 +65,8 @@ struct EngineOptions {
   Progress on_load_progress;
   // Called on the step thread, before the step's events are delivered. It must be quick.
   std::function<void(const StepRecord&)> on_step;
+  // Called once, on a thread of its own, with the error that open requests get because a rank is lost.
+  std::function<void(const std::string&)> on_lost_rank;
 };
 
 }  // namespace tessera
