@@ -99,6 +99,20 @@ void CodePanels::randomize(ThreadPool& pool, uint64_t seed, float deviation, Rou
   });
 }
 
+void CodePanels::add_row(int32_t row, float scale, float* out) const {
+  const auto [index, vector, lane] = Panels(weight_, lanes_).place(row);
+  const std::byte* start = panel(index) + 4 * (vector * lanes_ + lane);
+  for (int first = 0; first < weight_.num_inputs; first += block_inputs) {
+    float group_scale = 0;
+    std::memcpy(&group_scale, start + group_offset(first / block_inputs), sizeof group_scale);
+    const std::byte* codes = start + block_offset(first / block_inputs);
+    for (int i = 0; i < std::min(block_inputs, weight_.num_inputs - first); ++i) {
+      const int code = std::to_integer<int>(codes[i / 4 * 8 * lanes_ + i % 4]) - 128;
+      out[first + i] += scale * (static_cast<float>(code) * group_scale);
+    }
+  }
+}
+
 void check_supported(const Quantization& how) {
   if (how.group_size < 0 || how.group_size % block_inputs != 0) {
     fail("the weights are quantized in groups of {}, but a group must be a whole row or a multiple of {}",

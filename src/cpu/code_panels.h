@@ -39,6 +39,8 @@ class CodePanels {
   void pack_codes(ThreadPool& pool, int32_t first_row, const HostCodes& rows) const;
   void pack_rows(ThreadPool& pool, int32_t first_row, const HostRows& rows, RoundRow round_row) const;
   void randomize(ThreadPool& pool, uint64_t seed, float deviation, RoundRow round_row) const;
+  // out[0, num_inputs) += scale * the row. Only for int8 codes with no zero points.
+  void add_row(int32_t row, float scale, float* out) const;
 
  private:
   void write(int32_t row, const uint8_t* codes, const float* scales, const int8_t* zero_points) const;

@@ -146,7 +146,7 @@ class CpuBackend final : public SamplingBackend {
         std::copy_n(row_of(op.virtual_tokens, id - op.table.num_outputs), width, out);
       } else {
         std::fill_n(out, width, -0.f);  // adding to -0 changes no value, not even a zero's sign
-        panels(op.table).add_row(id, op.scale, out);
+        add_row(op.table, id, op.scale, out);
       }
       if (op.position_table.data != nullptr) panels(op.position_table).add_row(op.batch.positions[token], 1, out);
     });
@@ -200,6 +200,10 @@ class CpuBackend final : public SamplingBackend {
 
   Panels panels(const Weight& weight) const { return {weight, kernels_.lanes}; }
   CodePanels code_panels(const Weight& weight) const { return {weight, kernels_.lanes}; }
+
+  void add_row(const Weight& table, int32_t row, float scale, float* out) const {
+    is_quantized(table) ? code_panels(table).add_row(row, scale, out) : panels(table).add_row(row, scale, out);
+  }
 
   Context carve(const Workload& workload, Workspace& workspace) const {
     return {.scratch = workspace.take<ThreadScratch>(pool_.num_threads()),

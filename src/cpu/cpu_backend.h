@@ -15,6 +15,10 @@ enum class CpuPath : uint8_t { portable, avx2, avx512 };
 
 inline constexpr int max_cpu_threads = 1024;
 
+// How the head of a quantized 16-bit model is stored, and with it a tied table. Left plain, it would be half of what a
+// step of a small model reads. `embed` takes no other quantization.
+inline constexpr Quantization cpu_head_quantization{.codes = Codes::int8};
+
 std::string_view name_of(CpuPath path);
 
 CpuPath best_cpu_path();
