@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "checkpoint/progress.h"
+#include "tessera/progress.h"
 
 namespace tessera {
 

@@ -5,7 +5,7 @@
 #include <functional>
 #include <string_view>
 
-#include "checkpoint/progress.h"
+#include "tessera/progress.h"
 
 namespace tessera {
 

@@ -7,7 +7,7 @@
 
 #include "checkpoint/http.h"
 #include "checkpoint/hub_settings.h"
-#include "checkpoint/progress.h"
+#include "tessera/progress.h"
 
 namespace tessera {
 

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "engine/options.h"
 #include "protocol/request.h"
 #include "server/server.h"
+#include "tessera/options.h"
 #include "text/reply.h"
 
 namespace tessera::cli {

@@ -49,7 +49,7 @@ std::unique_ptr<Engine> load_engine(const std::filesystem::path& folder, EngineO
   options.on_load_progress = [&bar](std::string_view /*what*/, int64_t done_bytes, int64_t total_bytes) {
     bar.update("Loading weights", done_bytes, total_bytes);
   };
-  auto engine = std::make_unique<Engine>(folder, options);
+  auto engine = std::make_unique<Engine>(folder, options, nullptr);
 
   const MemoryPlan& plan = engine->memory_plan();
   const int32_t longest = engine->spec().max_context;

@@ -188,6 +188,8 @@ Engine::Engine(const std::filesystem::path& model_folder, const EngineOptions& o
                       .on_step = options.on_step});
 }
 
+Engine::Engine(const std::string& model, const EngineOptions& options) : Engine(model, options, nullptr) {}
+
 Engine::~Engine() = default;
 
 const ModelSpec& Engine::spec() const { return state_->model.spec; }

@@ -1,8 +1,8 @@
 // One lock and one wake-up serve all of a step's events.
-#include "engine/event_queue.h"
-
 #include <iterator>
 #include <utility>
+
+#include "tessera/events.h"
 
 namespace tessera {
 

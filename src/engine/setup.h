@@ -7,10 +7,10 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/options.h"
 #include "model/adapters.h"
 #include "model/weights.h"
 #include "runner/memory_plan.h"
+#include "tessera/options.h"
 
 namespace tessera {
 

@@ -5,8 +5,8 @@
 #include <memory>
 #include <vector>
 
-#include "base/token_constraint.h"
 #include "grammar/grammar.h"
+#include "tessera/constraint.h"
 #include "text/tokenizer.h"
 
 namespace tessera::grammar {

@@ -10,6 +10,7 @@
 #include "base/dtype.h"
 #include "checkpoint/quantization_plan.h"
 #include "ops/backend.h"
+#include "tessera/model_config.h"
 
 namespace tessera {
 
@@ -54,28 +55,11 @@ struct Rope {
   float magnitude = 1;
 };
 
-struct Experts {
-  int32_t count = 0;
-  int32_t num_chosen = 0;
-  int32_t mlp_width = 0;
-  bool renormalize = false;
-};
-
-struct ModelSpec {
-  std::string family;                  // config.json's model_type
+struct ModelSpec : ModelConfig {
   const TensorNames* names = nullptr;  // static
-  DType stored_dtype = DType::fp32;    // as config.json declares it, but bf16 where fp16 would overflow
   std::string notice;                  // a sentence that whoever loads the model should see, or empty
   QuantizationPlan quantization;       // from which the layers' formats come
-
-  int32_t vocab_size = 0;
-  int32_t max_context = 0;
-  int32_t num_layers = 0;
-  int32_t width = 0;  // of the residual
-  int32_t mlp_width = 0;
-  Heads heads;
-  Experts experts;
-  std::vector<LayerSpec> layers;  // [num_layers]; at most one window besides 0, until `limit_attention`
+  std::vector<LayerSpec> layers;       // [num_layers]; at most one window besides 0, until `limit_attention`
 
   float embedding_scale = 1;
   float attention_scale = 1;
@@ -107,9 +91,6 @@ struct ModelSpec {
   int32_t pair_distance = 0;  // as in RopeStore
   // With long frequencies: a sequence of more tokens than this is `long_context` from its first. Otherwise 0.
   int32_t short_context = 0;
-  // All of a prompt's tokens but the last are its slices' `prefix_keys`, so it runs in one step and shares no pages
-  // with other prompts.
-  bool two_positions = false;
 };
 
 // Reads the folder's config.json. Throws an Error that names any setting that is wrong or not supported.

@@ -7,13 +7,13 @@
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/progress.h"
 #include "checkpoint/quantization_plan.h"
 #include "checkpoint/safetensors.h"
 #include "model/layout.h"
 #include "model/parameters.h"
 #include "model/spec.h"
 #include "ops/backend.h"
+#include "tessera/progress.h"
 
 namespace tessera {
 

@@ -7,6 +7,7 @@
 #include "base/matrix.h"
 #include "ops/batch.h"
 #include "ops/quantization.h"
+#include "tessera/heads.h"
 
 namespace tessera {
 
@@ -20,12 +21,6 @@ struct Weight {
   bool gated = false;  // the first half of the outputs are gates for the second half
   Quantization quantization;
   int32_t num_experts = 1;  // while packing, expert e's rows are numbered from e * num_outputs
-};
-
-struct Heads {
-  int32_t num_query = 0;
-  int32_t num_kv = 0;
-  int32_t size = 0;
 };
 
 // One layer's keys and values: [num_pages][key, value][kv head][page_size][head size]. Only `rope_store` and

@@ -5,8 +5,8 @@
 
 #include "base/matrix.h"
 #include "base/random.h"
-#include "base/token_scores.h"
 #include "ops/batch.h"
+#include "tessera/tokens.h"
 
 namespace tessera {
 

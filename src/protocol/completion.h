@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/token_scores.h"
+#include "tessera/tokens.h"
 #include "text/reply.h"
 
 namespace tessera::protocol {

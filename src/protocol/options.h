@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/json.h"
-#include "schedule/early_stopping.h"
+#include "tessera/tokens.h"
 
 namespace tessera::protocol {
 

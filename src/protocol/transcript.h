@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "engine/event_queue.h"
 #include "protocol/completion.h"
 #include "protocol/prompter.h"
+#include "tessera/events.h"
 #include "text/detokenizer.h"
 #include "text/reply_parser.h"
 #include "text/stop_strings.h"

@@ -6,10 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "base/token_scores.h"
 #include "ops/sample_row.h"
-#include "schedule/early_stopping.h"
-#include "schedule/finish_reason.h"
+#include "tessera/tokens.h"
 
 namespace tessera {
 

@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "schedule/finish_reason.h"
 #include "schedule/page_tables.h"
 #include "schedule/step.h"
+#include "tessera/tokens.h"
 
 namespace tessera {
 

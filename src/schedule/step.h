@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "base/token_scores.h"
 #include "ops/batch.h"
+#include "tessera/tokens.h"
 
 namespace tessera {
 

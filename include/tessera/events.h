@@ -12,8 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/token_scores.h"
-#include "schedule/finish_reason.h"
+#include "tessera/tokens.h"
 
 namespace tessera {
 

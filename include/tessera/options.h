@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/progress.h"
+#include "tessera/progress.h"
 
 namespace tessera {
 
@@ -45,7 +45,7 @@ struct EngineOptions {
   std::optional<int32_t> group_size;  // of `quantize`
   std::string kv_dtype = "auto";      // auto, fp8 or int8
   std::optional<int32_t> attention_window;
-  std::string draft;                    // empty, "ngram", or a local model folder: the front end resolves a hub id
+  std::string draft;                    // empty, "ngram", or a model: a folder or a Hugging Face id
   std::optional<int32_t> draft_tokens;  // the most that one step checks for a sequence, whoever made them: 1 to 16
   std::vector<AdapterOption> adapters;
   std::optional<int32_t> max_beam_width;  // 1 to 64; by default the most that --max-batch allows
@@ -55,13 +55,16 @@ struct EngineOptions {
 
   // The rest are not flags.
 
-  // How many ids the tokenizer has. Ids from here on pad the model's vocabulary, and are never sampled.
+  // How many ids the tokenizer has. Ids from here on pad the model's vocabulary, and are never sampled. By
+  // default it is read from tokenizer.json, if there is one.
   std::optional<int32_t> num_token_ids;
   // 2 keeps the host a step ahead of a GPU. The CPU back end computes in the caller's time, and gets 1.
   std::optional<int32_t> plans_outstanding;
   // How long a step waits for a constraint's mask. A choice whose mask takes longer sits out steps until it comes.
   std::chrono::steady_clock::duration mask_patience = std::chrono::milliseconds(10);
-  // Called by the constructor, on its thread, as weights load.
+  // Rows kept on the device for the `prompt_table`s of running requests.
+  int32_t max_virtual_tokens = 0;
+  // Called by the constructor, on its thread, as files download and weights load.
   Progress on_load_progress;
   // Called on the step thread, before the step's events are delivered. It must be quick.
   std::function<void(const StepRecord&)> on_step;
