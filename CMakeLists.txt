@@ -3,6 +3,7 @@ project(tessera VERSION 0.1.0 LANGUAGES CXX)
 
 option(TESSERA_CUDA "Build the Hopper back end" OFF)
 option(TESSERA_TESTS "Build the tests and kernel benchmarks" OFF)
+option(TESSERA_PYTHON "Build the Python package, into python/ of the build folder" OFF)
 set(TESSERA_SANITIZE "" CACHE STRING "A value for -fsanitize=, in a build without CUDA")
 option(TESSERA_FUZZ "Build the fuzzers, with Clang's libFuzzer" OFF)
 
@@ -17,6 +18,10 @@ set(layers base text grammar checkpoint ops cpu cuda model schedule runner engin
 foreach(layer IN LISTS layers)
   add_subdirectory(src/${layer})
 endforeach()
+
+if(TESSERA_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(TESSERA_TESTS)
   enable_testing()

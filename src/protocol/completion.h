@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -24,6 +25,8 @@ struct Choice {
   Reply reply;                     // with neither
   std::vector<TokenReport> logprobs;
   std::vector<TokenReport> prompt_logprobs;
+  std::vector<float> logits;                                // if asked for: [token_ids][ids of the model]
+  std::shared_ptr<const std::vector<float>> prompt_logits;  // the same for the prompt; may be null
   std::optional<float> beam_score;
   std::string_view finish_reason;  // "stop", "length" or "tool_calls"; empty until then, and after a cancellation
 };

@@ -64,6 +64,8 @@ struct Request {
   std::optional<OutputFormat> format;
   std::optional<bool> add_special_tokens;  // by default a text gets them and a chat does not
   bool return_token_ids = false;
+  bool generation_logits = false;  // these two fill the Completion. JSON can neither ask for them nor carry them
+  bool context_logits = false;
   bool stream = false;
   bool include_usage = false;               // in a last chunk of the stream
   bool continuous_usage = false;            // and in every other chunk

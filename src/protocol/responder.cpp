@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <iterator>
 #include <mutex>
+#include <span>
 #include <thread>
 #include <unordered_map>
 #include <utility>
@@ -152,6 +153,11 @@ const Completion& Answer::wait() {
   return state_->transcript.completion();
 }
 
+void Answer::inspect(const std::function<void(const Completion&)>& read) const {
+  const std::scoped_lock lock(state_->mutex);
+  read(state_->transcript.completion());
+}
+
 void Answer::cancel() { state_->cancel(); }
 
 void Answer::Canceller::operator()(State* state) const {
@@ -176,10 +182,18 @@ class Responder::Dispatcher {
     for (const auto& [id, route] : open_) route.answer->cancel();
   }
 
-  void submit(std::vector<GenerationRequest> generations, const std::shared_ptr<Answer::State>& answer) {
-    const std::scoped_lock lock(mutex_);  // so that its first event finds it
-    answer->ids = answer->engine.submit(std::move(generations), events_);
-    for (size_t i = 0; i < answer->ids.size(); ++i) open_[answer->ids[i]] = {answer, i, answer->request.options.n};
+  void submit(Engine& engine, std::span<PreparedRequest> batch) {
+    std::vector<GenerationRequest> generations;
+    for (PreparedRequest& one : batch) std::ranges::move(one.generations_, std::back_inserter(generations));
+    const std::scoped_lock lock(mutex_);  // so that a first event finds its answer
+    const std::vector<RequestId> ids = engine.submit(std::move(generations), events_);
+    auto id = ids.begin();
+    for (const PreparedRequest& one : batch) {
+      for (size_t i = 0; i < one.generations_.size(); ++i, ++id) {
+        one.state_->ids.push_back(*id);
+        open_[*id] = {one.state_, i, one.state_->request.options.n};
+      }
+    }
   }
 
  private:
@@ -252,6 +266,8 @@ PreparedRequest Responder::prepare(Request request) const {
   GenerationRequest common = generation_request({}, request.options, defaults_for(request, defaults_));
   std::ranges::move(blaming("bad_words", [&] { return tokenize_bad_words(request.options, prompter_.tokenizer()); }),
                     std::back_inserter(common.bad_words));
+  common.generation_logits = request.generation_logits;
+  common.context_logits = request.context_logits;
   if (std::ranges::count(adapters_, request.model) > 0) common.adapter = request.model.value_or("");
   for (const Prompt& prompt : prompts) {
     prepared.generations_.emplace_back(common).prompt = prompt.token_ids;
@@ -289,13 +305,22 @@ PreparedRequest Responder::prepare(Request request) const {
 }
 
 Answer Responder::submit(PreparedRequest prepared, Listener listener) const {
-  prepared.state_->listener = std::move(listener);
+  std::vector<PreparedRequest> batch;
+  batch.push_back(std::move(prepared));
+  return std::move(submit(std::move(batch), {std::move(listener)}).front());
+}
+
+std::vector<Answer> Responder::submit(std::vector<PreparedRequest> batch, std::vector<Listener> listeners) const {
+  for (size_t i = 0; i < batch.size(); ++i) batch[i].state_->listener = std::move(listeners.at(i));
   try {
-    dispatcher_->submit(std::move(prepared.generations_), prepared.state_);
+    dispatcher_->submit(engine_, batch);
   } catch (const Error& error) {
-    throw RequestError(server_failure(error.what()));  // the request itself has been checked
+    throw RequestError(server_failure(error.what()));  // the requests themselves have been checked
   }
-  return Answer(prepared.state_);
+  std::vector<Answer> answers;
+  answers.reserve(batch.size());
+  for (const PreparedRequest& prepared : batch) answers.push_back(Answer(prepared.state_));
+  return answers;
 }
 
 }  // namespace tessera::protocol

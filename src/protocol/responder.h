@@ -58,6 +58,9 @@ class Answer {
   // Waits for the whole answer, whatever has been read. Throws RequestError if the request failed.
   const Completion& wait();
 
+  // Shows `read` what there is so far, without waiting. Like a Listener, it must be quick.
+  void inspect(const std::function<void(const Completion&)>& read) const;
+
   // Ends the answer where it stands. Any thread may call it, but not a signal handler.
   void cancel();
 
@@ -109,6 +112,8 @@ class Responder {
 
   // Quick: returns once the request is queued. Throws RequestError if the device has failed.
   Answer submit(PreparedRequest prepared, Listener listener = {}) const;
+  // All or none, with a listener for each. They reach the scheduler together, so the same batch runs the same steps.
+  std::vector<Answer> submit(std::vector<PreparedRequest> batch, std::vector<Listener> listeners) const;
 
   Answer start(Request request) const { return submit(prepare(std::move(request))); }
 

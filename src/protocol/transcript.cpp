@@ -107,6 +107,7 @@ void Transcript::begin(size_t index, const Event& event) {
     choice.reply.content = echo->text;
     decoding.num_characters = count_characters(echo->text);
   }
+  choice.prompt_logits = event.context_logits;
   if (!event.prompt_scores) return;
   choice.prompt_logprobs.push_back({.id = prompt.front()});
   for (size_t i = 1; i < prompt.size(); ++i) {
@@ -118,6 +119,7 @@ void Transcript::add_token(size_t index, const Event& event) {
   Choice& choice = completion_.choices[index];
   Decoding& decoding = *decodings_[index];
   choice.token_ids.push_back(*event.token);
+  choice.logits.insert(choice.logits.end(), event.logits.begin(), event.logits.end());
   if (event.scores) choice.logprobs.push_back(report_of(*event.token, *event.scores, decoding.num_characters));
   // A grammar may also stop a choice, with a token that is part of its text.
   if (event.finish == FinishReason::stop && std::ranges::count(stop_tokens_, *event.token) > 0) return;
