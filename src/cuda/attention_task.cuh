@@ -18,6 +18,25 @@ struct AttentionParameters {
   float inverse_code_scale;
 };
 
+// With the tiling of prefills.
+inline AttentionParameters attention_parameters(const Attention& op, const AttentionWork& work) {
+  const bool is_fp8 = op.cache.dtype == DType::fp8;
+  AttentionParameters p{.op = op,
+                        .work = work,
+                        .lists = work.lists_of(op.window),
+                        .tiling = work.prefill,
+                        .strips = StripLayout::of(op.heads, op.batch.page_size, op.cache.dtype),
+                        .scale = op.scale * log2_e * (is_fp8 ? op.cache.key_scale : 1),
+                        .value_scale = is_fp8 ? op.cache.value_scale : 1};
+  // No block sees a whole row of the output, so only codes of a fixed scale can be made on the way out.
+  if (op.quantized.codes.data != nullptr && op.quantized.fixed_scale != 0) {
+    p.codes = op.quantized.codes.dtype == DType::fp8 ? InputCodes::fp8 : InputCodes::int8;
+    p.inverse_code_scale = 1 / op.quantized.fixed_scale;
+    if (!op.quantized.keep_plain) p.op.out.data = nullptr;
+  }
+  return p;
+}
+
 // Each enqueues one kernel, on the parameters' list of prefills or decodes.
 template <Half T>
 void enqueue_flash_attention(Queue& queue, const AttentionParameters& p, bool decode);
@@ -158,6 +177,11 @@ __device__ inline void store_output(const AttentionParameters& p, const Attentio
         output_codes<T>(p, InputCodes::fp8, pairs.x, pairs.y), output_codes<T>(p, InputCodes::int8, pairs.x, pairs.y),
         p.codes == InputCodes::fp8 ? 0x3210 : 0x7654);
   };
+  if (compiled_path == Path::sm80 && op.out.dtype == DType::fp32) {
+    if (op.out.data != nullptr) x.store(row_of<float>(op.out, token) + at);
+    if (p.codes != InputCodes::none) x.store_codes(op.quantized.codes, token, at, p.inverse_code_scale);
+    return;
+  }
   op.out.dtype == DType::bf16 ? store(row_of<bf16>(op.out, token)) : store(row_of<fp16>(op.out, token));
 }
 

@@ -204,10 +204,12 @@ struct AttentionWork {
   }
   TESSERA_HOST_DEVICE constexpr int32_t max_partials() const { return 2 * decode_shares; }
 
-  static AttentionWork carve(Workspace& memory, const Workload& workload, int num_sms) {
+  // With `by_warps`, no decode uses wgmma.
+  static AttentionWork carve(Workspace& memory, const Workload& workload, int num_sms, bool by_warps = false) {
     const Heads heads = workload.heads;
     const StepLimits limits = workload.limits;
-    const int decode_rows = size_of(workload.kv_dtype.value_or(workload.dtype)) == 1 ? warp_query_rows : query_rows;
+    const bool has_codes = size_of(workload.kv_dtype.value_or(workload.dtype)) == 1;
+    const int decode_rows = by_warps || has_codes ? warp_query_rows : query_rows;
     // A prefill's tile of one token could be half empty.
     const bool large_group = heads.num_query / heads.num_kv > query_rows / 2;
     AttentionWork work{.prefill = QueryTiling::of(heads, query_rows, large_group ? query_rows / 4 : query_rows),

@@ -28,6 +28,15 @@ void with_half(DType dtype, Function function) {
   }
 }
 
+// The same for any type of activations. Only the sm_80 path runs fp32.
+template <class Function>
+void with_activations(DType dtype, Function function) {
+  if constexpr (compiled_path == Path::sm80) {
+    if (dtype == DType::fp32) return function.template operator()<float>();
+  }
+  with_half(dtype, function);
+}
+
 template <class T>
 __device__ inline T* row_of(const Matrix& matrix, int64_t row) {
   return static_cast<T*>(matrix.data) + row * matrix.stride;

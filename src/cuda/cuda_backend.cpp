@@ -121,10 +121,6 @@ class CudaBackend final : public Backend {
       fail("with FP8 inputs the GPU needs groups that are multiples of 128, but this model's have {}. Use w4a16.",
            how.group_size);
     }
-    if (weight.num_experts > tile::detail::max_gemm_experts) {
-      fail("the GPU runs up to {} experts, but this model has {}. Pass --device cpu.", tile::detail::max_gemm_experts,
-           weight.num_experts);
-    }
     return blocks_of(weight).bytes();
   }
 

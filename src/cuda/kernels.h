@@ -10,7 +10,7 @@ namespace tessera::cuda {
 
 inline constexpr int max_norm_width = 16384;
 inline constexpr int max_vocab_size = (1 << 20) - 1;
-inline constexpr int max_experts = 256;
+inline constexpr int max_experts = tile::detail::max_gemm_experts;
 inline constexpr int max_chosen_experts = 32;
 inline constexpr int max_sorted_rows = 1 << 23;  // a step's tokens times the experts that each takes
 

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int max_threads = 512;
 
-template <Half T, int pieces>
+template <class T, int pieces>
 __global__ void __launch_bounds__(max_threads, pieces <= 2 ? 3 : 1) add_norm_kernel(AddNorm op) {
   const int width = op.out.num_columns;
   const auto for_each_piece = [&](auto visit) {
@@ -82,7 +82,7 @@ void add_norm(Queue& queue, const AddNorm& op) {
   const int num_fours = op.out.num_columns / 4;
   const int pieces = num_fours <= 2 * max_threads ? 2 : num_fours <= 4 * max_threads ? 4 : 8;
   const Launch how{.grid = dim3(op.out.num_rows), .threads = round_up(ceil_div(num_fours, pieces), 32)};
-  with_half(op.out.dtype, [&]<class T> {
+  with_activations(op.out.dtype, [&]<class T> {
     const auto kernel = pieces == 2   ? add_norm_kernel<T, 2>
                         : pieces == 4 ? add_norm_kernel<T, 4>
                                       : add_norm_kernel<T, 8>;

@@ -18,10 +18,15 @@ constexpr BlockFormat block_format(const Quantization& how) {
                                                                                                        : 4};
 }
 
+// The inputs of one block. In fp32, a plain block has one element in each word.
+constexpr int32_t block_depth(const Weight& weight) {
+  return block_format(weight.quantization).depth() / (weight.dtype == DType::fp32 ? 2 : 1);
+}
+
 constexpr BlockedWeight blocks_of(const Weight& weight) {
   const BlockFormat format = block_format(weight.quantization);
   const int32_t num_rows = weight.gated ? 2 * round_up(weight.num_outputs / 2, 8) : weight.num_outputs;
-  return {format, ceil_div(num_rows, 64), ceil_div(weight.num_inputs, format.depth()), weight.num_experts};
+  return {format, ceil_div(num_rows, 64), ceil_div(weight.num_inputs, block_depth(weight)), weight.num_experts};
 }
 
 // Rows of all experts are numbered together, before packing and after.
@@ -32,13 +37,13 @@ constexpr int32_t packed_row(const Weight& weight, int32_t row) {
          (weight.gated ? tile::detail::gated_column(row % half, row >= half) : row);
 }
 
-// In elements, of an embedding table. Each aligned run of eight stays together.
+// In elements, of an embedding table. Each aligned run of 16 bytes stays together.
 constexpr int64_t table_offset(const Weight& table, int32_t row, int32_t column) {
-  const BlockedWeight blocks{.num_steps = ceil_div(table.num_inputs, 64)};
-  return (blocks.block_offset_bytes(row / 64, column / 64) +
-          blocks.format.word_offset_bytes(row % 64, column % 64 / 2)) /
-             2 +
-         column % 2;
+  const int32_t per_word = table.dtype == DType::fp32 ? 1 : 2, word = column / per_word;
+  const BlockedWeight blocks{.num_steps = ceil_div(table.num_inputs, 32 * per_word)};
+  const int64_t bytes =
+      blocks.block_offset_bytes(row / 64, word / 32) + blocks.format.word_offset_bytes(row % 64, word % 32);
+  return bytes / 4 * per_word + column % per_word;
 }
 
 }  // namespace tessera::cuda

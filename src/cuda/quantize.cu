@@ -9,7 +9,7 @@ namespace {
 constexpr int max_threads = 512;
 constexpr int held_pieces = 4;  // that a thread keeps in registers; those of longer rows are read twice
 
-template <Half T>
+template <class T>
 __global__ void __launch_bounds__(max_threads, 2) quantize_rows_kernel(Matrix rows, QuantizedRows quantized) {
   allow_next_kernel();
   wait_for_previous_kernel();
@@ -60,15 +60,17 @@ void quantize_rows(Queue& queue, const Matrix& rows, const QuantizedRows& quanti
   // Few rows are a matter of latency, and get as many threads as they can use.
   const int pieces = rows.num_rows <= 2 * queue.num_sms() ? 1 : held_pieces;
   const int threads = std::min(round_up(ceil_div(rows.num_columns, 8 * pieces), 32), max_threads);
-  with_half(rows.dtype, [&]<class T> {
+  with_activations(rows.dtype, [&]<class T> {
     enqueue(queue, "quantizing activations", quantize_rows_kernel<T>, {.grid = dim3(rows.num_rows), .threads = threads},
             rows, quantized);
   });
 }
 
 void reorder_columns(Queue& queue, const Matrix& from, const int32_t* order, const Matrix& to) {
-  enqueue(queue, "reordering activations",
-          size_of(from.dtype) == 1 ? reorder_columns_kernel<uint8_t> : reorder_columns_kernel<uint16_t>,
+  const auto kernel = size_of(from.dtype) == 1   ? reorder_columns_kernel<uint8_t>
+                      : size_of(from.dtype) == 2 ? reorder_columns_kernel<uint16_t>
+                                                 : reorder_columns_kernel<uint32_t>;
+  enqueue(queue, "reordering activations", kernel,
           {.grid = dim3(to.num_rows, ceil_div(to.num_columns, 4 * max_threads)), .threads = max_threads}, from, order,
           to);
 }

@@ -10,7 +10,7 @@ namespace tessera::cuda {
 // can know the row's scale.
 void quantize_rows(Queue& queue, const Matrix& rows, const QuantizedRows& quantized);
 
-// to[row][i] = from[row][order[i]], for elements of 8 or 16 bits.
+// to[row][i] = from[row][order[i]].
 void reorder_columns(Queue& queue, const Matrix& from, const int32_t* order, const Matrix& to);
 
 }  // namespace tessera::cuda

@@ -38,7 +38,7 @@ __device__ void rotate(float& first, float& second, float cosine, float sine) {
 }
 
 // Rotates by any rule: each element's partner is read again from the head, and normalised in the same way.
-template <Half T>
+template <class T>
 __device__ void rotate_anyhow(const RopeStore& op, const T* head, const float* angles, const float* gain, float scale,
                               int first_column, Eight& x) {
   const int distance = op.pair_distance, num_pairs = op.angles.num_columns / 2;
@@ -76,7 +76,7 @@ __device__ uint2 cache_codes(const Eight& x, float scale, bool is_fp8) {
 enum class Pairing : uint8_t { halves, neighbours, any };
 
 // A thread takes eight elements from each half of one head. A head has a power of two of lanes, whose last may idle.
-template <Half T, Pairing pairing>
+template <class T, Pairing pairing>
 __global__ void __launch_bounds__(threads) rope_store_kernel(RopeStore op, int log2_lanes) {
   const int size = op.heads.size, half = size / 2, lanes = 1 << log2_lanes;
   const unsigned num_heads = op.heads.num_query + 2 * op.heads.num_kv;
@@ -176,7 +176,7 @@ void rope_store(Queue& queue, const RopeStore& given) {
   const bool by_neighbours = op.pair_distance == 1 && op.angles.num_columns % 8 == 0;
   const int log2_lanes = std::countr_zero(static_cast<unsigned>(padded_head_size(op.heads.size) / 16));
   const int64_t count = int64_t{op.batch.num_tokens} * (op.heads.num_query + 2 * op.heads.num_kv) << log2_lanes;
-  with_half(op.qkv.dtype, [&]<class T> {
+  with_activations(op.qkv.dtype, [&]<class T> {
     const auto kernel = by_halves       ? rope_store_kernel<T, Pairing::halves>
                         : by_neighbours ? rope_store_kernel<T, Pairing::neighbours>
                                         : rope_store_kernel<T, Pairing::any>;

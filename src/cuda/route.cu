@@ -58,19 +58,21 @@ __device__ Choice choose(const Route& op, int token) {
   return choice;
 }
 
-// Rows move as 16-byte pieces, whichever 16-bit type they hold.
-__device__ uint4* pieces_of(const Matrix& matrix, int row) {
-  return reinterpret_cast<uint4*>(row_of<uint16_t>(matrix, row));
+// Rows move as 16-byte pieces, whichever type they hold.
+__device__ int num_pieces(const Matrix& matrix) { return matrix.num_columns / (matrix.dtype == DType::fp32 ? 4 : 8); }
+
+__device__ uint4* pieces_of(const Matrix& matrix, int64_t row) {
+  return reinterpret_cast<uint4*>(row_of<uint16_t>(matrix, matrix.dtype == DType::fp32 ? 2 * row : row));
 }
 
 __device__ uint4 load_piece(const Route& op, int piece) {
-  return piece < op.in.num_columns / 8 ? pieces_of(op.in, blockIdx.x)[piece] : uint4{};
+  return piece < num_pieces(op.in) ? pieces_of(op.in, blockIdx.x)[piece] : uint4{};
 }
 
 // Copies the block's token to its rows. The caller loads this thread's first piece, early.
 __device__ void copy_token(const Route& op, const int* rows, uint4 held) {
   if (rows[0] < 0) return;
-  for (int piece = threadIdx.x; piece < op.in.num_columns / 8; piece += blockDim.x) {
+  for (int piece = threadIdx.x; piece < num_pieces(op.in); piece += blockDim.x) {
     const uint4 next = load_piece(op, piece + blockDim.x);
     for (int place = 0; place < op.routing.num_chosen; ++place) pieces_of(op.out, rows[place])[piece] = held;
     held = next;
@@ -183,9 +185,12 @@ __global__ void __launch_bounds__(copy_threads) copy_kernel(Route op) {
 }
 
 // The grid is (tokens, pieces of a row).
-template <Half T>
+template <class T>
 __global__ void __launch_bounds__(copy_threads) combine_kernel(Combine op) {
   constexpr int unroll = 8;
+  struct Held {
+    uint4 pieces[8 * sizeof(T) / 16];
+  };
   allow_next_kernel();
   wait_for_previous_kernel();
   const int column = (blockIdx.y * copy_threads + threadIdx.x) * 8, num_chosen = op.routing.num_chosen;
@@ -194,22 +199,19 @@ __global__ void __launch_bounds__(copy_threads) combine_kernel(Combine op) {
   const float* shares = op.routing.shares + blockIdx.x * num_chosen;
   Eight sum{};
   for (int first = 0; first < num_chosen; first += unroll) {
-    uint4 held[unroll];
+    Held held[unroll];
     float share[unroll];
 #pragma unroll
     for (int i = 0; i < unroll; ++i) {
       const int row = first + i < num_chosen ? rows[first + i] : -1;
-      held[i] = row < 0 ? uint4{} : pieces_of(op.in, row)[column / 8];
+      held[i] = row < 0 ? Held{} : *reinterpret_cast<const Held*>(row_of<T>(op.in, row) + column);
       share[i] = row < 0 ? 0 : shares[first + i];
     }
 #pragma unroll
     for (int i = 0; i < unroll; ++i) {
-      const uint32_t pairs[4] = {held[i].x, held[i].y, held[i].z, held[i].w};
+      const Eight x = Eight::load(reinterpret_cast<const T*>(held[i].pieces));
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float2 two = unpack<T>(pairs[j]);
-        sum[2 * j] += share[i] * two.x, sum[2 * j + 1] += share[i] * two.y;
-      }
+      for (int j = 0; j < 8; ++j) sum[j] += share[i] * x[j];
     }
   }
   sum.store(row_of<T>(op.out, blockIdx.x) + column);
@@ -237,7 +239,7 @@ void route(Queue& queue, const Route& op) {
 void combine(Queue& queue, const Combine& op) {
   const Launch how{.grid = dim3(op.out.num_rows, ceil_div(op.out.num_columns, 8 * copy_threads)),
                    .threads = copy_threads};
-  with_half(op.out.dtype, [&]<class T> { enqueue(queue, "combining experts", combine_kernel<T>, how, op); });
+  with_activations(op.out.dtype, [&]<class T> { enqueue(queue, "combining experts", combine_kernel<T>, how, op); });
 }
 
 }  // namespace tessera::cuda

@@ -101,8 +101,12 @@ __global__ void __launch_bounds__(threads) pack_kernel(Weight weight, int32_t fi
   for (int32_t index = threadIdx.x; index < blocks.num_steps * format.words_per_row(); index += threads) {
     const int32_t step = index / format.words_per_row(), word = index % format.words_per_row();
     uint32_t bits = 0;
-    for (int place = 0; place < format.codes_per_word(); ++place) {
-      bits |= code(step * format.depth() + format.column(word, place)) << place * format.code_bits();
+    if (weight.dtype != DType::fp32) {
+      for (int place = 0; place < format.codes_per_word(); ++place) {
+        bits |= code(step * format.depth() + format.column(word, place)) << place * format.code_bits();
+      }
+    } else if (index < weight.num_inputs) {
+      bits = __float_as_uint(source.element(row, index));
     }
     word_at(blocks.block_offset_bytes(to_row / 64, step) + format.word_offset_bytes(to_row % 64, word)) = bits;
   }
@@ -116,22 +120,24 @@ void pack_from(Queue& queue, const Weight& weight, int32_t first_row, int32_t nu
   queue.fence();
 }
 
-template <Half T>
+template <class T>
 __global__ void embed_kernel(Embed op) {
+  constexpr int count = 16 / sizeof(T);
+  using Piece = Packet<count>;
   allow_next_kernel();
   wait_for_previous_kernel();
   const int32_t token = op.batch.tokens[blockIdx.x], position = op.batch.positions[blockIdx.x];
   const auto load = [](const Weight& table, int32_t row, int32_t column) {
-    return Eight::load(static_cast<const T*>(table.data) + table_offset(table, row, column));
+    return Piece::load(static_cast<const T*>(table.data) + table_offset(table, row, column));
   };
-  for (int32_t column = threadIdx.x * 8; column < op.table.num_inputs; column += blockDim.x * 8) {
-    Eight x;
+  for (int32_t column = threadIdx.x * count; column < op.table.num_inputs; column += blockDim.x * count) {
+    Piece x;
     if (token < op.table.num_outputs) {
       x = load(op.table, token, column);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) x[i] *= op.scale;
+      for (int i = 0; i < count; ++i) x[i] *= op.scale;
     } else {
-      x = Eight::load(row_of<float>(op.virtual_tokens, token - op.table.num_outputs) + column);
+      x = Piece::load(row_of<float>(op.virtual_tokens, token - op.table.num_outputs) + column);
     }
     if (op.position_table.data != nullptr) x += load(op.position_table, position, column);
     x.store(row_of<float>(op.residual, blockIdx.x) + column);
@@ -153,7 +159,7 @@ void randomize(Queue& queue, const Weight& weight, uint64_t seed, float deviatio
 }
 
 void embed(Queue& queue, const Embed& op) {
-  with_half(op.table.dtype, [&]<class T> {
+  with_activations(op.table.dtype, [&]<class T> {
     enqueue(queue, "embedding tokens", embed_kernel<T>, {.grid = dim3(op.batch.num_tokens), .threads = 512}, op);
   });
 }

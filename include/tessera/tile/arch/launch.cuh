@@ -23,16 +23,21 @@ cudaError_t with_launch_config(Kernel kernel, const Launch& how, Use use) {
     if (status != cudaSuccess) return status;
   }
   cudaLaunchAttribute attributes[3] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = how.overlap;
+  unsigned count = 0;
   // Kernels share an SM only if they divide its memory between L1 and shared memory in the same way.
-  attributes[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-  attributes[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
-  attributes[2].id = cudaLaunchAttributeClusterDimension;
-  attributes[2].val.clusterDim = {how.cluster.x, how.cluster.y, how.cluster.z};
-  const bool clustered = how.cluster.x * how.cluster.y * how.cluster.z > 1;
+  attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+  attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+  // Earlier chips have neither of these.
+  if (how.overlap) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (how.cluster.x * how.cluster.y * how.cluster.z > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {how.cluster.x, how.cluster.y, how.cluster.z};
+  }
   return use(cudaLaunchConfig_t{how.grid, dim3(how.threads), static_cast<size_t>(how.shared_bytes), how.stream,
-                                attributes, clustered ? 3u : 2u});
+                                attributes, count});
 }
 
 template <class Kernel, class... Arguments>

@@ -20,14 +20,27 @@ namespace detail {
 // E4M3.
 enum class fp8 : uint8_t {};
 
+// What the instruction that came with sm_89 gives. Adding a power of two whose last bit is worth a step does the
+// rounding, and 2^-120 then gives the float the exponent of an fp8, subnormals included.
+__device__ inline uint32_t fp8_by_arithmetic(float x) {
+  const float magnitude = fminf(fabsf(x), 448);
+  const float rounder = __uint_as_float(__float_as_uint(fmaxf(magnitude, 0x1p-6f)) & 0x7f800000) * 0x1p20f;
+  const uint32_t code = __float_as_uint(__fadd_rn(__fadd_rn(magnitude, rounder), -rounder) * 0x1p-120f) >> 20;
+  return x != x ? 0x7f : code | (__float_as_uint(x) >> 24 & 0x80);
+}
+
 // These two round to nearest even and saturate. The first value takes the lowest address.
 __device__ inline uint32_t pack_fp8(float a, float b, float c, float d) {
+#if __CUDA_ARCH__ < 890
+  return fp8_by_arithmetic(a) | fp8_by_arithmetic(b) << 8 | fp8_by_arithmetic(c) << 16 | fp8_by_arithmetic(d) << 24;
+#else
   uint32_t four;
   asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
       " mov.b32 %0, {low, high}; }"
       : "=r"(four)
       : "f"(a), "f"(b), "f"(c), "f"(d));
   return four;
+#endif
 }
 
 __device__ inline uint32_t pack_int8(float a, float b, float c, float d) {
@@ -43,6 +56,13 @@ __device__ inline uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t 
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flips));
   return result;
+}
+
+// Two of a word's bytes, each with its sign extended to 16 bits.
+__device__ inline uint32_t extend_bytes(uint32_t word, uint32_t first, uint32_t second) {
+  uint32_t pair;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "r"(0x8080 | first * 0x11 | second * 0x1100));
+  return pair;
 }
 
 // `first` takes the lower address.

@@ -114,8 +114,14 @@ __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.acqui
 
 // Programmatic dependent launch. The next kernel may start once every block has allowed it, and must not touch what
 // earlier kernels read or write until it has waited. Every kernel waits, so one wait covers all that came before.
+// Code for earlier chips has neither instruction, and so must never be launched to overlap.
+#if __CUDA_ARCH__ >= 900
 __device__ inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 __device__ inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+__device__ inline void allow_next_kernel() {}
+__device__ inline void wait_for_previous_kernel() {}
+#endif
 
 // Moves registers between warpgroups. Each role must be one branch of a single `if`.
 template <int count>

@@ -97,7 +97,6 @@ struct WideningProduct {
     feed.release(previous);
   }
 
- private:
   using Pair = std::conditional_t<std::same_as<T, bf16>, __nv_bfloat162, __half2>;
 
   __device__ static Pair as_pair(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
@@ -122,6 +121,7 @@ struct WideningProduct {
     return reinterpret_cast<const uint32_t&>(weights);
   }
 
+ private:
   __device__ static void widen_half(uint32_t (&weights)[16], const Block& block, int half, int scales_per_row) {
     constexpr int bits = Block::format.code_bits(), registers_per_word = 16 / bits, loads = bits / 4;
     uint2 scales[2];
