@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstring>
 
+#include "base/format.h"
 #include "base/fp8.h"
 
 namespace tessera {
@@ -46,7 +47,7 @@ void store(std::byte* at, DType dtype, float value) {
       return write(at, static_cast<_Float16>(value));
     case DType::fp8:
       return write(at, encode_fp8(value));
-    case DType::int8:
+    default:
       return write(at, static_cast<int8_t>(std::fmin(std::fmax(std::rint(value), -128), 127)));
   }
 }
@@ -54,7 +55,8 @@ void store(std::byte* at, DType dtype, float value) {
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  constexpr std::array names{"fp32", "bf16", "fp16", "fp8", "int8"};
+  constexpr std::array names{"fp32",  "bf16",   "fp16",  "fp8",    "int8", "uint8",
+                             "int32", "uint32", "int64", "uint64", "bool", "pointer"};
   return names.at(static_cast<size_t>(dtype));
 }
 
@@ -62,6 +64,10 @@ void convert(const void* from, DType from_dtype, void* to, DType to_dtype, int64
   if (from_dtype == to_dtype) {
     std::memcpy(to, from, count * size_of(to_dtype));
     return;
+  }
+  if (from_dtype > DType::int8 || to_dtype > DType::int8) {
+    fail("cannot convert {} to {}: only fp32, bf16, fp16, fp8 and int8 convert.", name_of(from_dtype),
+         name_of(to_dtype));
   }
   for (int64_t i = 0; i < count; ++i) {
     const float value = load(static_cast<const std::byte*>(from) + i * size_of(from_dtype), from_dtype);

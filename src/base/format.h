@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "base/error.h"
 
@@ -22,6 +23,9 @@ template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> pattern, Args&&... arguments) {
   throw Error(format_erased(pattern, fmt::make_format_args(arguments...)));
 }
+
+// One line, with control characters spelled out: messages quote what users and files say.
+std::string printable(std::string_view text);
 
 // Decimal units: "512 bytes", "4.9 GB".
 std::string format_bytes(uint64_t bytes);

@@ -12,11 +12,9 @@
 namespace tessera {
 
 HostMatrix::HostMatrix(int32_t num_rows, int32_t num_columns) {
-  constexpr std::align_val_t alignment{Workspace::alignment_bytes};
   Workspace measured;
   view_ = measured.take_matrix(DType::fp32, num_rows, num_columns);
-  memory_ = {static_cast<std::byte*>(::operator new(measured.used_bytes(), alignment)),
-             [](std::byte* data) { ::operator delete(data, alignment); }};
+  memory_ = Stream().allocate(measured.used_bytes());
   view_.data = std::memset(memory_.get(), 0, measured.used_bytes());
 }
 

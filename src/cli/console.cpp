@@ -8,25 +8,12 @@
 #include <string>
 
 #include "base/format.h"
+#include "tessera/logger.h"
 
 namespace tessera::cli {
 namespace {
 
 using namespace std::chrono_literals;
-
-std::string printable(std::string_view text) {
-  std::string result;
-  for (const unsigned char c : text) {
-    if (c == '\n') {
-      result += "\\n";
-    } else if (c < 0x20 || c == 0x7f) {
-      result += format_text("\\x{:02x}", c);
-    } else {
-      result += static_cast<char>(c);
-    }
-  }
-  return result;
-}
 
 void print(const std::string& text) { std::fputs(text.c_str(), stderr); }
 
@@ -37,9 +24,9 @@ size_t terminal_columns() {
 
 }  // namespace
 
-void print_note(std::string_view text) { print(printable(text) + '\n'); }
+void print_note(std::string_view text) { Logger{LogLevel::info}.log(LogLevel::info, text); }
 
-void print_error(std::string_view message) { print("error: " + printable(message) + '\n'); }
+void print_error(std::string_view message) { Logger().log(LogLevel::error, message); }
 
 std::string_view without_full_stop(std::string_view message) {
   return message.ends_with('.') ? message.substr(0, message.size() - 1) : message;

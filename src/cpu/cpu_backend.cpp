@@ -1,10 +1,6 @@
 #include "cpu/cpu_backend.h"
 
-#include <sys/mman.h>
-
-#include <cerrno>
 #include <cstdlib>
-#include <system_error>
 
 #include "base/format.h"
 #include "base/workspace.h"
@@ -56,19 +52,9 @@ class CpuBackend final : public SamplingBackend {
     context_.pool = &pool_;
   }
 
-  // Only addresses are reserved: a page of memory is spent when it is first written.
-  Buffer allocate(int64_t bytes) override {
-    const auto length = static_cast<size_t>(std::max<int64_t>(bytes, 1));
-    void* data = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (data == MAP_FAILED) {
-      const std::string reason = std::generic_category().message(errno);
-      fail("cannot reserve {} of memory: {}. Use a smaller model or KV cache.", format_bytes(length), reason);
-    }
-    madvise(data, length, MADV_HUGEPAGE);  // only a hint: weights stream faster with fewer TLB misses
-    return {static_cast<std::byte*>(data), [length](std::byte* start) { munmap(start, length); }};
-  }
-
-  Buffer allocate_staging(int64_t bytes) override { return allocate(bytes); }
+  const Stream& stream() const override { return stream_; }
+  Buffer allocate(int64_t bytes) override { return stream_.allocate(bytes); }
+  Buffer allocate_staging(int64_t bytes) override { return stream_.allocate(bytes); }
 
   int64_t weight_bytes(const Weight& weight) const override {
     if (!is_quantized(weight)) return panels(weight).bytes();
@@ -97,9 +83,7 @@ class CpuBackend final : public SamplingBackend {
   void upload(void* to, const void* from_host, int64_t bytes) override { copy(to, from_host, bytes); }
   void download(void* to_host, const void* from, int64_t bytes) override { copy(to_host, from, bytes); }
 
-  void copy(void* to, const void* from, int64_t bytes) override {
-    if (bytes > 0) std::memcpy(to, from, bytes);
-  }
+  void copy(void* to, const void* from, int64_t bytes) override { stream_.copy(to, from, bytes); }
 
   void mark(int /*marker*/) override {}
   void wait(int /*marker*/) override {}
@@ -211,6 +195,7 @@ class CpuBackend final : public SamplingBackend {
             .input_blocks = workspace.take<InputBlock>(max_input_blocks)};
   }
 
+  Stream stream_;
   ThreadPool pool_;
   CpuPath path_;
   const Kernels& kernels_;

@@ -9,6 +9,7 @@
 #include "base/format.h"
 #include "cuda/kernels.h"
 #include "cuda/packed_weight.h"
+#include "cuda/stream.h"
 
 namespace tessera {
 namespace cuda {
@@ -19,32 +20,11 @@ struct Destroy {
   void operator()(auto* handle) const { destroy(handle); }
 };
 
-using Stream = std::unique_ptr<CUstream_st, Destroy<cudaStreamDestroy>>;
-using Event = std::unique_ptr<CUevent_st, Destroy<cudaEventDestroy>>;
 using Graph = std::unique_ptr<CUgraph_st, Destroy<cudaGraphDestroy>>;
 using GraphInstance = std::unique_ptr<CUgraphExec_st, Destroy<cudaGraphExecDestroy>>;
 
-Stream make_stream() {
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting");
-  return Stream(stream);
-}
-
-Event make_event() {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "starting");
-  return Event(event);
-}
-
-// Selects the device, or says why it cannot be used.
+// Says why the device cannot be used, if so.
 cudaDeviceProp open_device(int index) {
-  int count = 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status == cudaErrorInsufficientDriver) {
-    fail("the GPU needs NVIDIA's driver, version 580 or later. Install it, or pass --device cpu.");
-  }
-  if (status != cudaSuccess) fail("no GPU can be used: {}. Pass --device cpu.", cudaGetErrorString(status));
-  if (index >= count) fail("there is no GPU cuda:{}: this machine has {}, numbered from 0.", index, count);
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "starting");
   if (properties.major != 9) {
@@ -57,13 +37,13 @@ cudaDeviceProp open_device(int index) {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(int index)
-      : index_(index),
-        properties_(open_device(index)),
-        stream_(make_stream()),
-        queue_(stream_.get(), describe_chip(index)) {
-    std::ranges::generate(markers_, make_event);
-  }
+  explicit CudaBackend(const Stream& stream)
+      : index_(stream.gpu().value()),
+        properties_(open_device(index_)),
+        stream_(stream),
+        queue_(native_handle(stream), describe_chip(index_)) {}
+
+  const Stream& stream() const override { return stream_; }
 
   DeviceInfo info() const override {
     size_t free_bytes = 0, total_bytes = 0;
@@ -91,25 +71,8 @@ class CudaBackend final : public Backend {
     landing_.reset();
   }
 
-  Buffer allocate(int64_t bytes) override {
-    void* data = nullptr;
-    select();
-    const cudaError_t status = cudaMalloc(&data, bytes);
-    if (status == cudaErrorMemoryAllocation) {
-      cudaGetLastError();
-      fail("the GPU cannot spare {} of memory. Stop other programs that use it, or lower --memory-fraction.",
-           format_bytes(bytes));
-    }
-    check(status, "allocating memory");
-    return {static_cast<std::byte*>(data), Destroy<cudaFree>{}};
-  }
-
-  Buffer allocate_staging(int64_t bytes) override {
-    void* data = nullptr;
-    select();
-    check(cudaMallocHost(&data, bytes), "pinning host memory");
-    return {static_cast<std::byte*>(data), Destroy<cudaFreeHost>{}};
-  }
+  Buffer allocate(int64_t bytes) override { return stream_.allocate(bytes, Memory::device); }
+  Buffer allocate_staging(int64_t bytes) override { return stream_.allocate(bytes, Memory::pinned); }
 
   int64_t weight_bytes(const Weight& weight) const override {
     if (weight.num_inputs % 8 != 0) {
@@ -168,12 +131,16 @@ class CudaBackend final : public Backend {
     cuda::randomize(queue(), weight, seed, deviation);
   }
 
-  void upload(void* to, const void* from, int64_t bytes) override { move(to, from, bytes, cudaMemcpyHostToDevice); }
-  void download(void* to, const void* from, int64_t bytes) override { move(to, from, bytes, cudaMemcpyDeviceToHost); }
-  void copy(void* to, const void* from, int64_t bytes) override { move(to, from, bytes, cudaMemcpyDeviceToDevice); }
+  void upload(void* to, const void* from, int64_t bytes) override { copy(to, from, bytes); }
+  void download(void* to, const void* from, int64_t bytes) override { copy(to, from, bytes); }
 
-  void mark(int marker) override { check(cudaEventRecord(markers_.at(marker).get(), queue().stream()), "running"); }
-  void wait(int marker) override { check(cudaEventSynchronize(markers_.at(marker).get()), "running"); }
+  void copy(void* to, const void* from, int64_t bytes) override {
+    stream_.copy(to, from, bytes);
+    queue_.fence();
+  }
+
+  void mark(int marker) override { stream_.record(markers_.at(marker)); }
+  void wait(int marker) override { markers_.at(marker).synchronize(); }
 
   void run_graph(const GraphKey& key, const std::function<void()>& enqueue) override {
     GraphInstance& instance = graphs_[key];
@@ -238,11 +205,6 @@ class CudaBackend final : public Backend {
     return queue_;
   }
 
-  void move(void* to, const void* from, int64_t bytes, cudaMemcpyKind kind) {
-    check(cudaMemcpyAsync(to, from, bytes, kind, queue().stream()), "copying memory");
-    queue_.fence();
-  }
-
   GraphInstance capture(const std::function<void()>& enqueue) {
     const char* doing = "recording a graph";
     check(cudaStreamBeginCapture(queue().stream(), cudaStreamCaptureModeThreadLocal), doing);
@@ -267,7 +229,7 @@ class CudaBackend final : public Backend {
   cudaDeviceProp properties_;
   Stream stream_;
   Queue queue_;
-  std::array<Event, num_markers> markers_;
+  std::array<StreamEvent, num_markers> markers_;
   std::map<GraphKey, GraphInstance> graphs_;
   AttentionWork work_;
   bool deterministic_ = false;
@@ -279,7 +241,9 @@ class CudaBackend final : public Backend {
 }  // namespace cuda
 
 std::unique_ptr<Backend> make_cuda_backend(int device_index) {
-  return std::make_unique<cuda::CudaBackend>(device_index);
+  return make_cuda_backend(cuda::open_stream(device_index, 0, cuda::DeviceMemory::direct));
 }
+
+std::unique_ptr<Backend> make_cuda_backend(const Stream& stream) { return std::make_unique<cuda::CudaBackend>(stream); }
 
 }  // namespace tessera

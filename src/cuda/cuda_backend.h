@@ -12,5 +12,7 @@ bool gpu_present();
 
 // Throws an Error that says why, if the GPU cannot be used.
 std::unique_ptr<Backend> make_cuda_backend(int device_index);
+// On a GPU's stream that others share.
+std::unique_ptr<Backend> make_cuda_backend(const Stream& stream);
 
 }  // namespace tessera

@@ -4,8 +4,14 @@
 
 namespace tessera {
 
-std::unique_ptr<Backend> make_cuda_backend(int /*device_index*/) {
+Stream Stream::on_gpu(int /*index*/, int /*priority*/) {
   throw Error("this program was built without CUDA. Rebuild it with `make CUDA=1`, or pass --device cpu.");
+}
+
+std::unique_ptr<Backend> make_cuda_backend(int device_index) { return make_cuda_backend(Stream::on_gpu(device_index)); }
+
+std::unique_ptr<Backend> make_cuda_backend(const Stream& /*stream*/) {
+  throw Error("this program was built without CUDA, so it has no GPU's stream to run on.");
 }
 
 }  // namespace tessera

@@ -13,11 +13,9 @@
 
 #include "ops/operations.h"
 #include "ops/sampling.h"
+#include "tessera/stream.h"
 
 namespace tessera {
-
-// Owns memory from a back end, which must outlive it. Aligned to at least 128 bytes; contents are unspecified.
-using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
 struct DeviceInfo {
   std::string name;
@@ -64,6 +62,8 @@ class Backend : public Sampling {
  public:
   // Start-up.
   virtual DeviceInfo info() const = 0;
+  // All of its work is in this stream's order, and all of its memory in this stream's counters.
+  virtual const Stream& stream() const = 0;
   virtual DType activation_dtype(DType weight_dtype) const = 0;
   // Throws an Error that names whatever this back end cannot run.
   virtual int64_t scratch_bytes(const Workload& workload) const = 0;

@@ -28,6 +28,7 @@ class FakeGpu : public Backend {
   int64_t num_enqueued() const { return num_done_ + std::ssize(queue_); }  // operations and copies
 
   DeviceInfo info() const override { return {"a fake GPU", is_gpu, free_bytes}; }
+  const Stream& stream() const override { return cpu_->stream(); }
   DType activation_dtype(DType weight_dtype) const override { return cpu_->activation_dtype(weight_dtype); }
   int64_t scratch_bytes(const Workload& workload) const override {
     return cpu_->scratch_bytes(workload) + scratch_of_its_own_bytes;
