@@ -4,16 +4,9 @@
 #include <cstdint>
 
 #include "base/portable.h"
+#include "tessera/detail/scramble.h"
 
 namespace tessera {
-
-// The SplitMix64 step: a bijection in which every input bit reaches every output bit.
-TESSERA_HOST_DEVICE constexpr uint64_t scramble(uint64_t x) {
-  x += 0x9e3779b97f4a7c15;
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
-  return x ^ (x >> 31);
-}
 
 TESSERA_HOST_DEVICE constexpr uint64_t random_bits(uint64_t seed, uint32_t stream, uint32_t counter) {
   return scramble(scramble(seed) ^ scramble(uint64_t{stream} << 32 | counter));
