@@ -71,7 +71,9 @@ class LayerPass {
 
   Matrix rows(const Matrix& matrix) const { return matrix.first_rows(batch_.num_tokens); }
 
-  bool takes_codes(Site site) const { return layer_[site].weight.quantization.input != InputCodes::none; }
+  bool takes_codes(Site site) const {
+    return backend_.input_codes(layer_[site].weight.quantization) != InputCodes::none;
+  }
 
   Operand input_of(Site site, const ProjectionInput& room, int32_t num_rows) const {
     Operand input{room.plain.first_rows(num_rows)};

@@ -65,6 +65,8 @@ class Backend : public Sampling {
   // All of its work is in this stream's order, and all of its memory in this stream's counters.
   virtual const Stream& stream() const = 0;
   virtual DType activation_dtype(DType weight_dtype) const = 0;
+  // What this back end multiplies a weight by. With `none`, a weight that takes codes reads the plain rows instead.
+  virtual InputCodes input_codes(const Quantization& how) const { return how.input; }
   // Throws an Error that names whatever this back end cannot run.
   virtual int64_t scratch_bytes(const Workload& workload) const = 0;
   // Gives the back end its piece of the workspace, before any operation.
