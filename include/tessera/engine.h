@@ -15,6 +15,7 @@
 #include "tessera/model_config.h"
 #include "tessera/options.h"
 #include "tessera/request.h"
+#include "tessera/stream.h"
 
 namespace tessera {
 
@@ -62,8 +63,8 @@ class Engine {
   // Each `submit` throws an Error for a bad request, or if the device has failed. It waits only if a `prompt_table`
   // needs rows that running requests hold.
 
-  // `on_event` is given each event, on a thread that runs all the engine's callbacks in turn. It may submit and cancel,
-  // but not wait. If it throws, the request is cancelled and `Generation::wait` throws the same.
+  // `on_event` is given each event, on a thread that runs all the engine's callbacks in turn. It may submit and cancel.
+  // If it throws, the request is cancelled and `Generation::wait` throws the same.
   [[nodiscard]] Generation submit(GenerationRequest request, std::function<void(const Event&)> on_event = {});
   // The request's events go to `events`, which many requests may share. Ids count up from 1.
   RequestId submit(GenerationRequest request, const std::shared_ptr<EventQueue>& events);
@@ -76,18 +77,19 @@ class Engine {
   void cancel(RequestId request, int32_t choice);
 
   EngineStatistics statistics() const;
+  // What the weights, the workspace and the KV cache take, in this process.
+  MemoryCounters memory() const;
 
   // Throws an Error if the device has failed, which tells the error events of that from those of one bad request.
   void check_health() const;
 
   // The rest serves Tessera's own front ends. Its types are not installed, and it is no part of the API.
 
-  // Downloads nothing, reads no tokenizer and logs nothing. A back end, unless null, replaces that of the options.
+  // Downloads nothing, and reads no tokenizer or end tokens. A back end, unless null, replaces that of the options.
   Engine(const std::filesystem::path& model_folder, const EngineOptions& options,
          std::unique_ptr<Backend> given_backend);
   const ModelSpec& spec() const;
   const MemoryPlan& memory_plan() const;
-  bool has_kv_scales() const;
 
  private:
   struct State;

@@ -46,7 +46,7 @@ class Generation {
 
     explicit Iterator(Generation& generation) : generation_(&generation), event_(generation.next()) {}
 
-    const Event& operator*() const { return *event_; }  // NOLINT(bugprone-unchecked-optional-access): not at the end
+    const Event& operator*() const { return *event_; }
     Iterator& operator++() {
       event_ = generation_->next();
       return *this;

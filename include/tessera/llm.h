@@ -2,7 +2,6 @@
 #pragma once
 
 #include <chrono>
-#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -27,6 +26,12 @@ struct ChatOptions {
 // One thread at a time may read it.
 class Answer {
  public:
+  struct Chunks {
+    std::vector<std::string> objects;  // each is one line of JSON
+    bool is_finished = false;          // no more will come
+    std::string error;                 // why, if it failed or was cancelled
+  };
+
   Answer(Answer&& other) noexcept;
   Answer& operator=(Answer&& other) noexcept;
   ~Answer();
@@ -42,9 +47,8 @@ class Answer {
   // an Error if the request failed.
   std::optional<std::string> next_text();
 
-  // OpenAI's chunk objects for what is new, which may be none, without waiting; nothing after the last of them. Throws
-  // an Error in place of that if the request failed or was cancelled.
-  std::optional<std::vector<std::string>> take_chunks();
+  // OpenAI's chunks for all that is new, without waiting.
+  Chunks take_chunks();
 
   // Ends the answer where it stands. Any thread may call it.
   void cancel();
@@ -75,9 +79,6 @@ class LLM {
   // time since `take_chunks`. It runs on any thread, with the answer locked: it must be quick, not throw, and not call
   // an Answer or the LLM. It is not called once the Answer is destroyed.
   [[nodiscard]] Answer submit(std::string_view request, std::function<void()> on_change = {});
-  // Checks them all before any starts, and hands them to the scheduler together. An Error names the index at fault.
-  [[nodiscard]] std::vector<Answer> submit(std::span<const std::string> requests,
-                                           const std::function<void(size_t index)>& on_change = {});
 
   // Both throw an Error if the model has no tokenizer.
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens = true) const;

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "base/dtype.h"
+#include "tessera/dtype.h"
 #include "tessera/heads.h"
 
 namespace tessera {

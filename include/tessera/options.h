@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "tessera/logger.h"
 #include "tessera/progress.h"
 
 namespace tessera {
@@ -64,6 +65,8 @@ struct EngineOptions {
   std::chrono::steady_clock::duration mask_patience = std::chrono::milliseconds(10);
   // Rows kept on the device for the `prompt_table`s of running requests.
   int32_t max_virtual_tokens = 0;
+  // By default, warnings and errors go to standard error. What was chosen is announced at LogLevel::info.
+  Logger logger;
   // Called by the constructor, on its thread, as files download and weights load.
   Progress on_load_progress;
   // Called on the step thread, before the step's events are delivered. It must be quick.

@@ -11,6 +11,9 @@
 
 namespace tessera::cli {
 
+// The same options, with notes and a progress bar on standard error.
+EngineOptions on_console(EngineOptions options);
+
 std::filesystem::path fetch_model(std::string_view name, const ModelParts& parts);
 
 // As plan_memory, with a draft model that may be a hub id.
@@ -24,6 +27,6 @@ std::filesystem::path fetch_weights(std::string_view name, const std::filesystem
                                     const EngineOptions& options);
 
 // Announces the device, the dtype and the context that were chosen.
-std::unique_ptr<Engine> load_engine(const std::filesystem::path& folder, EngineOptions options);
+std::unique_ptr<Engine> load_engine(const std::filesystem::path& folder, const EngineOptions& options);
 
 }  // namespace tessera::cli

@@ -1,41 +1,22 @@
-// A model that answers requests. All but its weights open first, so that bad input is refused before they download.
+// A model that answers requests at the console.
 #pragma once
 
-#include <filesystem>
-#include <memory>
-#include <optional>
+#include <string_view>
 #include <vector>
 
 #include "cli/commands.h"
-#include "engine/engine.h"
-#include "protocol/prompter.h"
-#include "protocol/responder.h"
+#include "protocol/text_model.h"
 
 namespace tessera::cli {
 
-class TextModel {
+class TextModel : public protocol::TextModel {
  public:
   explicit TextModel(const ModelArguments& arguments);
 
-  const protocol::Prompter& prompter() const { return prompter_; }
   // Throws an Error that says what needed one.
   void require_chat_template(std::string_view user) const;
-  // Throws an Error for a prompt that cannot be rendered or tokenized, or that no engine flags would make fit.
-  void check_prompt(const protocol::Request& request) const;
-
-  // Loads the weights, once. The model must outlive the answers.
-  const protocol::Responder& load();
-  const Engine& engine() const { return *engine_; }
   // Notes how speculation has fared, if there was any.
   void report_drafts() const;
-
- private:
-  ModelArguments arguments_;
-  std::filesystem::path folder_;
-  int32_t max_context_;  // the model's own. Read first, so that a folder that is no model is reported as such
-  protocol::Prompter prompter_;
-  std::unique_ptr<Engine> engine_;
-  std::optional<protocol::Responder> responder_;
 };
 
 // The request that answers `turns`, after the command line's system message.

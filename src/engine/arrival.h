@@ -1,6 +1,7 @@
 // A request that has been checked and taken apart, on its way to the step thread.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -10,6 +11,9 @@
 #include "schedule/sequence.h"
 
 namespace tessera {
+
+struct AdapterUse;
+struct RequestLimits;
 
 // A request's choices, or else its beams, are the sequences from sequence_of(request, 0) on.
 inline SequenceId sequence_of(RequestId request, int32_t index) { return request * max_choices + index; }
@@ -31,6 +35,7 @@ struct Reporting {
   bool prompt_scores = false;
   bool context_logits = false;
   bool generation_logits = false;
+  std::shared_ptr<const void> loan;  // of its prompt table's rows, held until its last event
 };
 
 struct Arrival {
@@ -43,6 +48,11 @@ struct Arrival {
   std::vector<std::unique_ptr<TokenConstraint>> constraints;  // one for each choice, or none
   std::optional<BeamOptions> beams;
   std::shared_ptr<const Guess> guess;
+  std::function<void()> upload_table;  // if set, the step thread calls it before it plans the request
 };
+
+// The request must have passed check_request. `fresh_seed` serves if it has no seed.
+Arrival take_apart(GenerationRequest request, const RequestLimits& limits, const AdapterUse& adapter,
+                   uint64_t fresh_seed, const std::shared_ptr<EventQueue>& events);
 
 }  // namespace tessera

@@ -7,26 +7,19 @@
 
 #include "base/format.h"
 #include "base/random.h"
+#include "checkpoint/generation_config.h"
+#include "engine/generation_state.h"
+#include "engine/loading.h"
+#include "engine/prompt_tables.h"
 #include "engine/request_checks.h"
 #include "engine/setup.h"
 #include "engine/step_loop.h"
+#include "text/tokenizer.h"
 
 namespace tessera {
 namespace {
 
-// Below this, dividing by the temperature can overflow, and the draw is greedy in all but exact ties.
-constexpr float min_temperature = 1e-6f;
 constexpr int32_t default_draft_tokens = 4;
-
-SampleRow sampling_of(const GenerationRequest& request, int32_t vocab_size, uint64_t seed) {
-  const bool keeps_one = request.top_p == 0 && request.top_p_decay == 1;
-  if (request.temperature < min_temperature || keeps_one || request.beam_width > 1) return {};
-  return {.temperature = std::min(request.temperature, max_temperature),
-          .top_k = request.top_k > 0 && request.top_k < vocab_size ? request.top_k : 0,
-          .top_p = request.top_p,
-          .seed = seed,
-          .min_p = request.min_p};
-}
 
 uint64_t entropy() {
   std::random_device device;
@@ -76,73 +69,67 @@ struct Engine::State {
     return model.adapters.uses[found - adapter_names.begin()];
   }
 
+  int32_t num_virtual_tokens(const GenerationRequest& request) const {
+    const auto adapters_own = static_cast<int32_t>(adapter_of(request).virtual_ids.size());
+    if (!request.prompt_table) return adapters_own;
+    if (adapters_own > 0) fail("prompt_table cannot be combined with a prompt-tuning adapter. Leave one of them out.");
+    return count_table_tokens(*request.prompt_table, model.spec.width, options.max_virtual_tokens);
+  }
+
   RequestLimits limits_of(const GenerationRequest& request) const {
     const StepLimits& limits = model.memory.limits;
     return {.vocab_size = model.spec.vocab_size,
             .num_token_ids = model.runner->num_token_ids(),
-            .num_virtual_tokens = static_cast<int32_t>(adapter_of(request).virtual_ids.size()),
+            .num_virtual_tokens = num_virtual_tokens(request),
             .max_context = limits.max_context,
             .model_context = model.spec.max_context,
             .max_prompt_tokens = model.spec.two_positions ? std::optional(limits.max_tokens) : std::nullopt,
-            .max_beam_width = std::min(widest_search, limits.max_slices)};
+            .max_beam_width = *options.max_beam_width};
   }
 
-  Arrival take_apart(GenerationRequest request, const std::shared_ptr<EventQueue>& events);
+  Arrival arrival_of(GenerationRequest request, const std::shared_ptr<PromptTables::Placed>& table,
+                     const std::shared_ptr<EventQueue>& events);
+  void note_choices(const EngineOptions& given);
 
+  EngineOptions options;
+  std::vector<int32_t> end_tokens;
   LoadedModel model;
   LoadedModel draft;  // on a back end of its own, for its own scratch memory and graphs
   std::optional<DraftModel> draft_model;
   std::vector<std::string> adapter_names;
   AdapterUse plain;
-  int32_t widest_search = 0;
+  std::optional<PromptTables> tables;
+  CallbackThread callbacks;
   std::optional<StepLoop> loop;
   std::atomic<uint64_t> seed_counter = entropy();
 };
 
-Arrival Engine::State::take_apart(GenerationRequest request, const std::shared_ptr<EventQueue>& events) {
+// A prompt table stands where a prompt-tuning adapter would. Its rows have had other values, and so has the cache.
+Arrival Engine::State::arrival_of(GenerationRequest request, const std::shared_ptr<PromptTables::Placed>& table,
+                                  const std::shared_ptr<EventQueue>& events) {
   const RequestLimits limits = limits_of(request);
-  check_request(request, limits);
   const AdapterUse& adapter = adapter_of(request);
-  Arrival arrival{.num_choices = request.num_choices,
-                  .reporting = {.events = events,
-                                .num_prepended = num_prepended(request, limits),
-                                .prompt_scores = request.prompt_logprobs.has_value(),
-                                .context_logits = request.context_logits,
-                                .generation_logits = request.generation_logits}};
-  if (request.beam_width > 1 && request.max_tokens != 0) arrival.beams = beam_options(request, limits);
-  if (const auto constraint = std::exchange(request.constraint, nullptr)) {
-    for (int32_t choice = 0; choice < request.num_choices; ++choice) arrival.constraints.push_back(constraint->clone());
-  }
-  if (LogitEditor::is_needed(request)) arrival.editor.emplace(request, limits.vocab_size);
-  if (!request.draft_tokens.empty()) {
-    arrival.guess = std::make_shared<const Guess>(
-        Guess{std::move(request.draft_tokens), std::move(request.draft_logits), request.draft_acceptance_threshold});
-  }
-
-  arrival.prompt.assign(adapter.virtual_ids.begin(), adapter.virtual_ids.begin() + arrival.reporting.num_prepended);
-  arrival.prompt.reserve(arrival.prompt.size() + request.prompt.size());
-  for (const int32_t id : request.prompt) {
-    arrival.prompt.push_back(id < limits.vocab_size ? id : adapter.virtual_ids[id - limits.vocab_size]);
-  }
-  const uint64_t seed = request.seed ? *request.seed : scramble(seed_counter++);
-  const SampleRow sampling = sampling_of(request, limits.vocab_size, seed);
-  arrival.options = {.max_tokens = request.max_tokens.value_or(limits.max_context),
-                     .sampling = sampling,
-                     .stop_tokens = std::move(request.stop_tokens),
-                     .cache_salt = std::move(request.cache_salt),
-                     .num_top = request.logprobs.value_or(unscored),
-                     .num_prompt_top = request.prompt_logprobs.value_or(request.context_logits ? 0 : unscored),
-                     .stop_sequences = std::move(request.stop_sequences),
-                     .min_tokens = request.min_tokens,
-                     .adapter = adapter.slice_adapter,
-                     .wants_logits = request.generation_logits,
-                     .wants_prompt_logits = request.context_logits};
-  if (arrival.beams) {
-    arrival.options.num_beams = request.beam_width;
-    arrival.options.num_candidates =
-        static_cast<int32_t>(std::min<int64_t>(candidates_per_beam(*arrival.beams), limits.num_token_ids));
-  }
+  const uint64_t seed = scramble(seed_counter++);
+  if (!table) return take_apart(std::move(request), limits, adapter, seed, events);
+  request.cache_salt = format_text("table {} {}", table->serial, request.cache_salt);
+  Arrival arrival = take_apart(std::move(request), limits, {adapter.slice_adapter, table->ids}, seed, events);
+  arrival.reporting.loan = table;
+  arrival.upload_table = [this, table] { tables->upload(*table); };
   return arrival;
+}
+
+void Engine::State::note_choices(const EngineOptions& given) {
+  const MemoryPlan& plan = model.memory;
+  options = given;
+  if (options.device == "auto") options.device = plan.device.is_gpu ? "cuda" : "cpu";
+  options.dtype = name_of(plan.dtype);
+  options.max_context = plan.limits.max_context;
+  options.max_batch = plan.limits.max_slices;
+  options.max_step_tokens = plan.limits.max_tokens;
+  options.kv_tokens = plan.kv_tokens();
+  options.page_size = plan.page_size;
+  options.draft_tokens = given.draft_tokens.value_or(default_draft_tokens);
+  options.max_beam_width = std::min(given.max_beam_width.value_or(max_beam_width), plan.limits.max_slices);
 }
 
 MemoryPlan plan_memory(const std::filesystem::path& model_folder, const EngineOptions& options) {
@@ -172,11 +159,15 @@ Engine::Engine(const std::filesystem::path& model_folder, const EngineOptions& o
     state_->draft_model.emplace(*draft.runner, scheduling, draft.spec.vocab_size);
   }
   for (const AdapterOption& adapter : options.adapters) state_->adapter_names.push_back(adapter.name);
-  state_->widest_search = options.max_beam_width.value_or(max_beam_width);
+  state_->note_choices(options);
+  state_->tables.emplace(
+      *model.backend, model.adapters.virtual_tokens, model.spec.vocab_size,
+      options.max_virtual_tokens > 0 ? model.adapters.uses.back().virtual_ids : std::vector<int32_t>());
+  loading::announce(model.spec, plan, model.weights.has_kv_scales, options);
 
   const SpeculationOptions speculation{.ngrams = options.draft == ngram_drafts,
                                        .model = files.draft ? &*state_->draft_model : nullptr,
-                                       .max_drafts = options.draft_tokens.value_or(default_draft_tokens),
+                                       .max_drafts = *state_->options.draft_tokens,
                                        .max_step_tokens = max_speculative_tokens(plan.device),
                                        .vocab_size = model.spec.vocab_size,
                                        .num_token_ids = num_token_ids};
@@ -188,21 +179,49 @@ Engine::Engine(const std::filesystem::path& model_folder, const EngineOptions& o
                       .on_step = options.on_step});
 }
 
-Engine::Engine(const std::string& model, const EngineOptions& options) : Engine(model, options, nullptr) {}
+Engine::Engine(const std::string& model, const EngineOptions& options) {
+  check_options(options);
+  const std::filesystem::path folder = loading::fetch(model, {.weights = false}, options);
+  read_model_spec(folder, {options.quantize, options.group_size});  // a folder that is no model is reported as such
+  std::vector<int32_t> end_tokens = read_generation_config(folder).end_tokens;
+  EngineOptions complete = options;
+  if (!options.num_token_ids && std::filesystem::exists(folder / "tokenizer.json")) {
+    complete.num_token_ids = Tokenizer::load(folder).num_ids();
+  }
+  state_ = std::move(loading::load_engine(loading::fetch_weights(model, folder, options), complete)->state_);
+  std::erase_if(end_tokens, [this](int32_t id) { return id < 0 || id >= spec().vocab_size; });
+  state_->end_tokens = std::move(end_tokens);
+}
 
-Engine::~Engine() = default;
+// The last callbacks may still call the engine, so it stays whole until they have run.
+Engine::~Engine() {
+  if (!state_) return;
+  state_->loop->stop();
+  state_->callbacks.finish();
+}
+
+const ModelConfig& Engine::config() const { return spec(); }
+
+const EngineOptions& Engine::options() const { return state_->options; }
+
+const std::vector<int32_t>& Engine::end_tokens() const { return state_->end_tokens; }
 
 const ModelSpec& Engine::spec() const { return state_->model.spec; }
 
 const MemoryPlan& Engine::memory_plan() const { return state_->model.memory; }
-
-bool Engine::has_kv_scales() const { return state_->model.weights.has_kv_scales; }
 
 int32_t Engine::max_new_tokens(const GenerationRequest& request) const {
   return tessera::max_new_tokens(request, state_->limits_of(request));
 }
 
 void Engine::validate(const GenerationRequest& request) const { check_request(request, state_->limits_of(request)); }
+
+Generation Engine::submit(GenerationRequest request, std::function<void(const Event&)> on_event) {
+  const auto generation = detail::GenerationState::make(request.num_choices, std::move(on_event), state_->callbacks,
+                                                        [this](RequestId id) { cancel(id); });
+  generation->id = submit(std::move(request), generation->queue);
+  return Generation(generation);
+}
 
 RequestId Engine::submit(GenerationRequest request, const std::shared_ptr<EventQueue>& events) {
   std::vector<GenerationRequest> one;
@@ -212,9 +231,14 @@ RequestId Engine::submit(GenerationRequest request, const std::shared_ptr<EventQ
 
 std::vector<RequestId> Engine::submit(std::vector<GenerationRequest> requests,
                                       const std::shared_ptr<EventQueue>& events) {
+  if (!events) fail("submit needs an EventQueue, but was given a null pointer. Make one with std::make_shared.");
+  for (const GenerationRequest& request : requests) validate(request);
+  const auto tables = state_->tables->place(requests);
   std::vector<Arrival> arrivals;
   arrivals.reserve(requests.size());
-  for (GenerationRequest& request : requests) arrivals.push_back(state_->take_apart(std::move(request), events));
+  for (size_t i = 0; i < requests.size(); ++i) {
+    arrivals.push_back(state_->arrival_of(std::move(requests[i]), tables[i], events));
+  }
   return state_->loop->submit(std::move(arrivals));
 }
 
@@ -223,6 +247,18 @@ void Engine::cancel(RequestId request) { state_->loop->cancel(request, std::null
 void Engine::cancel(RequestId request, int32_t choice) { state_->loop->cancel(request, choice); }
 
 EngineStatistics Engine::statistics() const { return state_->loop->statistics(); }
+
+MemoryCounters Engine::memory() const {
+  MemoryCounters total;
+  for (const LoadedModel* each : {&state_->model, &state_->draft}) {
+    if (!each->backend) continue;
+    const MemoryCounters own = each->backend->stream().counters();
+    total.host_bytes += own.host_bytes;
+    total.pinned_bytes += own.pinned_bytes;
+    total.device_bytes += own.device_bytes;
+  }
+  return total;
+}
 
 void Engine::check_health() const { state_->loop->check_health(); }
 

@@ -143,6 +143,7 @@ void check_ranges(const GenerationRequest& request) {
   check_count("n", request.num_choices, 1, max_choices);
   for (const TokenBias& each : request.logit_bias) check_between("a value of logit_bias", each.bias, -100, 100);
   check_finite("embedding_bias", request.embedding_bias);
+  if (request.prompt_table) check_finite("prompt_table", *request.prompt_table);
   check_between("presence_penalty", request.presence_penalty, -2, 2);
   check_between("frequency_penalty", request.frequency_penalty, -2, 2);
   if (!std::isfinite(request.repetition_penalty) || request.repetition_penalty <= 0) {
@@ -160,6 +161,17 @@ void check_ranges(const GenerationRequest& request) {
   check_count("the number of top logprobs for the prompt", request.prompt_logprobs.value_or(0), 0, max_top_logprobs);
   check_beam_ranges(request);
   check_draft_ranges(request);
+}
+
+int32_t count_table_tokens(const std::vector<float>& table, int32_t width, int32_t max_virtual_tokens) {
+  if (table.empty() || table.size() % width != 0) {
+    fail("prompt_table has {} values, but must have this model's {} for each of its tokens.", table.size(), width);
+  }
+  const int64_t count = std::ssize(table) / width;
+  if (count > max_virtual_tokens) {
+    fail("prompt_table has {} tokens, but the engine's max_virtual_tokens is {}. Raise it.", count, max_virtual_tokens);
+  }
+  return static_cast<int32_t>(count);
 }
 
 int32_t num_prepended(const GenerationRequest& request, const RequestLimits& limits) {

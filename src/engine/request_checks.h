@@ -9,12 +9,15 @@ namespace tessera {
 struct RequestLimits {
   int32_t vocab_size = 0;
   int32_t num_token_ids = 0;       // that may be sampled
-  int32_t num_virtual_tokens = 0;  // of the request's adapter
+  int32_t num_virtual_tokens = 0;  // of the request's adapter or prompt table
   int32_t max_context = 0;
   int32_t model_context = 0;
   std::optional<int32_t> max_prompt_tokens;  // set if the model has two positions: its prompts fit a step
   int32_t max_beam_width = 0;
 };
+
+// The rows of a request's `prompt_table`. Throws an Error unless they are whole, and fit the engine.
+int32_t count_table_tokens(const std::vector<float>& table, int32_t width, int32_t max_virtual_tokens);
 
 // How many virtual tokens go in front of the prompt: all of the adapter's, unless the prompt places them itself.
 int32_t num_prepended(const GenerationRequest& request, const RequestLimits& limits);

@@ -109,6 +109,10 @@ void check_options(const EngineOptions& options) {
   check_range("--page-size", options.page_size, 1, 1024);
   check_range("--threads", options.threads, 1, max_cpu_threads);
   check_range("num_token_ids", options.num_token_ids, 1, std::numeric_limits<int32_t>::max());
+  check_range("max_virtual_tokens", options.max_virtual_tokens, 0, 1 << 20);
+  if (options.max_virtual_tokens > 0 && (options.tp > 1 || options.pp > 1)) {
+    fail("max_virtual_tokens cannot be combined with tp or pp. Load the tables as prompt-tuning adapters instead.");
+  }
   check_range("plans_outstanding", options.plans_outstanding, 1, Runner::max_outstanding);
   if (!(options.memory_fraction > 0 && options.memory_fraction <= 1)) {
     fail("--memory-fraction is {}, but must be above 0 and at most 1.", options.memory_fraction);
@@ -129,6 +133,9 @@ EngineFiles open_models(const std::filesystem::path& folder, const EngineOptions
     } catch (const Error& error) {
       fail("--adapter {}: {}", name, error.what());
     }
+  }
+  if (options.max_virtual_tokens > 0) {  // the last adapter is rows with no values, for requests' prompt tables
+    files.model.adapters.push_back({.prompt = {.shape = {options.max_virtual_tokens, spec.width}}});
   }
   if (options.draft.empty() || options.draft == ngram_drafts) return files;
   try {

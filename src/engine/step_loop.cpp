@@ -15,13 +15,15 @@ StepLoop::StepLoop(Runner& runner, const StepLoopOptions& options)
       on_step_(options.on_step),
       thread_([this] { run(); }) {}
 
-StepLoop::~StepLoop() {
+StepLoop::~StepLoop() { stop(); }
+
+void StepLoop::stop() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
   }
   inbox_changed_.notify_one();
-  thread_.join();
+  if (thread_.joinable()) thread_.join();
 }
 
 std::vector<RequestId> StepLoop::submit(std::vector<Arrival> arrivals) {
@@ -30,6 +32,7 @@ std::vector<RequestId> StepLoop::submit(std::vector<Arrival> arrivals) {
   {
     const std::lock_guard lock(mutex_);
     if (failure_) throw Error(*failure_);
+    if (stopping_) fail("the engine is being destroyed, and takes no more requests.");
     for (Arrival& arrival : arrivals) {
       arrival.id = ids.emplace_back(++last_id_);
       statistics_.num_waiting += arrival.num_choices;
@@ -89,7 +92,12 @@ bool StepLoop::read_inbox(bool is_idle) {
   const std::vector<Cancellation> cancellations = std::exchange(cancellations_, {});
   lock.unlock();
 
-  for (Arrival& arrival : arrivals) decoder_.open(std::move(arrival));
+  std::vector<std::function<void()>> uploads;  // once all are open, so that a failure reaches them
+  for (Arrival& arrival : arrivals) {
+    if (arrival.upload_table) uploads.push_back(std::exchange(arrival.upload_table, nullptr));
+    decoder_.open(std::move(arrival));
+  }
+  for (const auto& upload : uploads) upload();
   for (const auto& [request, only_choice] : cancellations) {
     for (int32_t choice = 0; choice < max_choices; ++choice) {
       if (choice == only_choice.value_or(choice)) decoder_.end(sequence_of(request, choice), FinishReason::cancelled);

@@ -24,6 +24,8 @@ class StepLoop {
  public:
   StepLoop(Runner& runner, const StepLoopOptions& options);
   ~StepLoop();
+  // Ends the open requests as cancelled, and the thread. Later requests are refused.
+  void stop();
 
   // Gives each arrival its id.
   std::vector<RequestId> submit(std::vector<Arrival> arrivals);

@@ -114,7 +114,7 @@ void read_updates(const Settings& config, const std::string& file, const ModelSp
 
   constexpr std::string_view down_suffix = ".lora_A.weight";
   constexpr std::string_view up_suffix = ".lora_B.weight";
-  for (const auto& entry : adapter.files.tensors()) {
+  for (const auto& entry : adapter.files->tensors()) {
     const std::string& name = entry.first;
     if (is_ignored_tensor(spec, name)) continue;
     const bool is_factor = name.ends_with(down_suffix) || name.ends_with(up_suffix);
@@ -135,8 +135,8 @@ void read_updates(const Settings& config, const std::string& file, const ModelSp
     const MatrixSlot& slot = *found->second;
     const auto divisor = static_cast<double>(rank);
     adapter.updates[std::string(found->first)] = {
-        find_matrix(adapter.files, file, module + std::string(down_suffix), rank, slot.weight.num_inputs),
-        find_matrix(adapter.files, file, module + std::string(up_suffix), slot.num_rows, rank),
+        find_matrix(*adapter.files, file, module + std::string(down_suffix), rank, slot.weight.num_inputs),
+        find_matrix(*adapter.files, file, module + std::string(up_suffix), slot.num_rows, rank),
         static_cast<float>(alphas.of(trained_as) / (stabilized ? std::sqrt(divisor) : divisor))};
   }
   if (adapter.updates.empty()) fail("{} adapts none of this model's projections. {}", file, wrong_model);
@@ -146,8 +146,8 @@ void read_prompt(const Settings& config, const std::string& file, const ModelSpe
   const std::optional<int32_t> length = config.integer("num_virtual_tokens", 1, max_virtual_tokens);
   if (!length) config.refuse("num_virtual_tokens", "which prompt tuning needs");
   const std::string name = "prompt_embeddings";
-  adapter.prompt = find_matrix(adapter.files, file, name, *length, spec.width);
-  for (const auto& entry : adapter.files.tensors()) {
+  adapter.prompt = find_matrix(*adapter.files, file, name, *length, spec.width);
+  for (const auto& entry : adapter.files->tensors()) {
     if (entry.first != name) fail("{} holds {:?}, but prompt tuning may change nothing else", file, entry.first);
   }
 }
@@ -178,7 +178,9 @@ class AdapterCarver {
     for (const AdapterFiles& adapter : files) {
       AdapterUse& use = adapters.uses.emplace_back();
       if (adapter.updates.empty()) {
-        if (backend_ != nullptr) upload_prompt(adapter.prompt, adapters.virtual_tokens, next_row);
+        if (backend_ != nullptr && !adapter.prompt.bytes.empty()) {
+          upload_prompt(adapter.prompt, adapters.virtual_tokens, next_row);
+        }
         for (int32_t i = 0; i < prompt_length(adapter); ++i) use.virtual_ids.push_back(spec_.vocab_size + next_row++);
       } else {
         use.slice_adapter = static_cast<int32_t>(loras_.size());

@@ -23,7 +23,7 @@ struct LowRankUpdate {
 
 // A folder that has been checked against a model. It has either updates or a prompt.
 struct AdapterFiles {
-  Safetensors files;
+  std::optional<Safetensors> files;                           // empty for rows that are filled later
   std::map<std::string, LowRankUpdate, std::less<>> updates;  // by module: "layers.0.mlp.up_proj"
   StoredTensor prompt;                                        // [virtual tokens, width]
 };

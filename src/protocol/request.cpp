@@ -176,7 +176,9 @@ bool read_format_field(std::string_view name, const Json& value, Request& reques
 }
 
 void note_unknown(std::string_view name, Route route, Request& request) {
-  if (route == Route::line) fail("'{:.100}' is not a field of a request. Check its spelling, or leave it out.", name);
+  if (route == Route::line || route == Route::library) {
+    fail("'{:.100}' is not a field of a request. Check its spelling, or leave it out.", name);
+  }
   request.unknown_fields.emplace_back(name.substr(0, 100));
 }
 

@@ -79,9 +79,10 @@ struct Request {
   bool is_constrained() const { return format || (chat() != nullptr && chat()->must_call()); }
 };
 
-// Where a request came from. A line of a file has a prompt or messages, and may have no unknown field. The server's
-// routes list theirs in `unknown_fields`; `tokenize` takes a prompt or messages.
-enum class Route : uint8_t { line, chat, completions, tokenize };
+// Where a request came from. A line of a file has a prompt or messages, and may have no unknown field; the
+// library's requests are the same, but may stream. The server's routes list theirs in `unknown_fields`; `tokenize`
+// takes a prompt or messages.
+enum class Route : uint8_t { line, library, chat, completions, tokenize };
 
 // Reads one JSON object. `source` names the text in errors: "line 7".
 Request parse_request(std::string_view text, std::string_view source, Route route = Route::line);

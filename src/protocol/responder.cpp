@@ -10,6 +10,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "engine/timeout.h"
 #include "grammar/compiler.h"
 #include "model/spec.h"
 #include "protocol/generation.h"
@@ -116,6 +117,11 @@ struct Answer::State {
 bool Answer::finished() const {
   const std::scoped_lock lock(state_->mutex);
   return state_->transcript.finished();
+}
+
+bool Answer::wait_for(std::chrono::milliseconds timeout) const {
+  std::unique_lock lock(state_->mutex);
+  return state_->changed.wait_for(lock, within_clock(timeout), [&] { return state_->transcript.finished(); });
 }
 
 Chunks Answer::take_chunks(std::string_view model_name) {

@@ -42,6 +42,8 @@ struct Chunks {
 class Answer {
  public:
   bool finished() const;
+  // The same, waiting at most this long for it.
+  bool wait_for(std::chrono::milliseconds timeout) const;
 
   // OpenAI's chunks for all that is new, without waiting. Nothing queues for a slow reader: its chunks are longer.
   // A long backlog of log-probabilities comes in parts, with a call of on_change after each.
@@ -96,7 +98,7 @@ class PreparedRequest {
 // Any number of threads may use one at once. A thread of its own decodes the tokens of all its answers.
 class Responder {
  public:
-  // The engine must outlive this, and every answer. `adapters` are the names of its adapters.
+  // The engine must outlive this; answers may outlive both. `adapters` are the names of its adapters.
   Responder(Engine& engine, Prompter prompter, GenerationConfig defaults, std::vector<std::string> adapters = {});
   // Cancels the answers that are still open.
   ~Responder();
