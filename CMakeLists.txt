@@ -14,10 +14,12 @@ if(TESSERA_CUDA)
 endif()
 
 # Each layer may use only those before it.
-set(layers base text grammar checkpoint ops cpu cuda model schedule runner engine calibrate protocol server cli)
+set(layers base text grammar checkpoint ops cpu cuda model schedule runner engine calibrate protocol api server cli)
 foreach(layer IN LISTS layers)
   add_subdirectory(src/${layer})
 endforeach()
+
+include(cmake/Install.cmake)
 
 if(TESSERA_PYTHON)
   add_subdirectory(python)
@@ -33,6 +35,7 @@ if(TESSERA_TESTS)
     endif()
   endforeach()
   add_subdirectory(bench)
+  add_subdirectory(examples/cpp)
 endif()
 
 if(TESSERA_TESTS OR TESSERA_FUZZ)
