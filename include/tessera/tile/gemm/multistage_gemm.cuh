@@ -1,0 +1,131 @@
+// The GEMM without TMA, for any operands. Every warp both loads and multiplies: steps of the depth pass through a few
+// stages of shared memory, and slices of a step through two sets of registers. The `Core` does the arithmetic: it is
+// an MmaCore, a WmmaCore or a SimtCore.
+#pragma once
+
+#include "tessera/tile/arch/launch.cuh"
+#include "tessera/tile/epilogue/finish.cuh"
+#include "tessera/tile/gemm/stage_loader.cuh"
+
+namespace tessera::tile::detail {
+
+// `Source` is a Batch or Groups.
+template <Coord tile, class Core, class Source, class Output>
+struct MultistageGemm {
+  using A = typename Core::OperandA;
+  using B = typename Core::OperandB;
+  using Ops = typename Source::Operands;
+  using Chunk = SumChunk<typename Output::Sum>;
+
+  static constexpr int tile_rows = tile.row, tile_columns = tile.column, step_depth = A::Stage::depth;
+  static constexpr int num_warps = WarpGrid{tile}.num_warps(), threads = num_warps * warp_threads;
+  static constexpr int stage_bytes = A::bytes + B::bytes, first_arch = Core::first_arch;
+  static constexpr int down = WarpGrid{tile}.warp_tile().row / chunk_rows;
+  static constexpr int across = WarpGrid{tile}.warp_tile().column / chunk_columns;
+
+  struct Parameters {
+    Source source;
+    Output output;
+    GemmSchedule schedule;  // of a batch
+    int num_stages;
+  };
+
+  __device__ static void run_block(const Parameters& p) {
+    if constexpr (Source::is_grouped) {
+      // The groups' tiles, laid end to end, are dealt in turn.
+      int32_t index = blockIdx.x;
+      for (int32_t group = 0; group < p.source.count; ++group) {
+        for (;; index += gridDim.x) {
+          const Ops ops = p.source[group];
+          if (volume(ops.extent) == 0) break;
+          const auto schedule = GemmSchedule::of(ops.extent, max(ops.depth, 0), {tile_rows, tile_columns}, step_depth);
+          if (index >= schedule.size()) {
+            index -= schedule.size();
+            break;
+          }
+          GemmWork work = schedule[index];
+          work.batch = group;
+          run_work(p, work);
+          __syncthreads();
+        }
+      }
+    } else {
+      run_work(p, p.schedule[blockIdx.x]);
+    }
+  }
+
+  __device__ static void run_work(const Parameters& p, const GemmWork& work) {
+    unsigned char* shared = &dynamic_shared<unsigned char>();
+    const int warp = warp_index();
+    const Coord corner = WarpGrid{{tile_rows, tile_columns}}.origin(warp);
+    Core core(corner);
+    multiply(core, p.source[work.batch], work, shared, p.num_stages);
+
+    wait_for_stages(0);
+    __syncthreads();
+    Chunk& chunk = reinterpret_cast<Chunk*>(shared)[warp];
+    p.output.template store_chunks<down, across>(p.source[work.batch], work.origin + corner, work.split, chunk,
+                                                 [&](int index) { core.put(chunk, index); });
+  }
+
+  __device__ static void multiply(Core& core, const Ops& ops, const GemmWork& work, unsigned char* shared,
+                                  int num_stages) {
+    const Range depth{work.steps.begin * step_depth, min(work.steps.end * step_depth, ops.depth)};
+    StageLoader<A, threads, Core::wants_vectors, decltype(ops.a)> a(ops.a, work.origin.row, ops.extent.row, depth);
+    StageLoader<B, threads, Core::wants_vectors, decltype(ops.b)> b(ops.b, work.origin.column, ops.extent.column,
+                                                                    depth);
+    int reading = 0, writing = 0;  // the stages' offsets
+    const auto load_part = [&](int part, int num_parts) {
+      if (part == 0) a.start(shared + writing), b.start(shared + writing + A::bytes);
+      a.copy(shared + writing, part, num_parts), b.copy(shared + writing + A::bytes, part, num_parts);
+      if (part == num_parts - 1) a.advance(), b.advance(), commit_stage();
+    };
+
+#pragma unroll 1
+    for (; writing < (num_stages - 1) * stage_bytes; writing += stage_bytes) load_part(0, 1);
+    wait_for_stages(num_stages - 2);
+    __syncthreads();
+    typename Core::Fragments fragments[2];
+    core.load(fragments[0], shared, shared + A::bytes, 0);
+
+#pragma unroll 1
+    for (int step = work.steps.begin; step < work.steps.end; ++step) {
+#pragma unroll
+      for (int slice = 0; slice < Core::num_slices; ++slice) {
+        if (slice < Core::num_slices - 1) {
+          load_part(slice, Core::num_slices - 1);
+        } else {
+          // The last slice is in registers, so this stage is free once every warp is here.
+          wait_for_stages(num_stages - 2);
+          __syncthreads();
+          writing = reading;
+          reading = reading == (num_stages - 1) * stage_bytes ? 0 : reading + stage_bytes;
+        }
+        core.load(fragments[(slice + 1) % 2], shared + reading, shared + reading + A::bytes,
+                  (slice + 1) % Core::num_slices);
+        core.multiply(fragments[slice % 2]);
+      }
+    }
+  }
+
+  __device__ static void commit_stage() {
+    if constexpr (compiled_arch >= 800) commit_copies();
+  }
+
+  __device__ static void wait_for_stages(int pending) {
+    static_assert(max_async_stages == 4);
+    if constexpr (compiled_arch >= 800) {
+      if (pending == 0) wait_for_copies<0>();
+      if (pending == 1) wait_for_copies<1>();
+      if (pending == 2) wait_for_copies<2>();
+    }
+  }
+};
+
+template <class Gemm>
+__global__ void __launch_bounds__(compiled_arch >= Gemm::first_arch ? Gemm::threads : 1, 1)
+    multistage_gemm(const __grid_constant__ typename Gemm::Parameters parameters) {
+  if constexpr (compiled_arch >= Gemm::first_arch) Gemm::run_block(parameters);
+}
+
+}  // namespace tessera::tile::detail
