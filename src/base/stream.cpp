@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <limits>
 #include <new>
 #include <system_error>
 
@@ -56,6 +57,15 @@ void StreamDriver::release(void* data, int64_t bytes, Memory /*memory*/) noexcep
 void StreamDriver::copy(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 
 void StreamDriver::zero(void* data, int64_t bytes) { std::memset(data, 0, bytes); }
+
+void StreamDriver::gather_logits(const LogitRow* rows, const Matrix& out) {
+  using Limits = std::numeric_limits<float>;
+  for (int32_t row = 0; row < out.num_rows; ++row) {
+    auto* to = static_cast<float*>(out.row(row));
+    convert(rows[row].data, rows[row].dtype, to, DType::fp32, out.num_columns);
+    std::replace(to, to + out.num_columns, -Limits::infinity(), Limits::lowest());
+  }
+}
 
 }  // namespace detail
 

@@ -5,8 +5,17 @@
 #include <atomic>
 
 #include "tessera/stream.h"
+#include "tessera/workspace.h"
 
-namespace tessera::detail {
+namespace tessera {
+
+// A row of fp32, fp16 or bf16.
+struct LogitRow {
+  const void* data = nullptr;
+  DType dtype = DType::fp32;
+};
+
+namespace detail {
 
 class EventDriver {
  public:
@@ -31,6 +40,8 @@ class StreamDriver {
   virtual Memory memory_of(const void* /*address*/) const { return Memory::host; }
   virtual void copy(void* to, const void* from, int64_t bytes);
   virtual void zero(void* data, int64_t bytes);
+  // Widens a row into each of `out`'s, which is fp32 and not empty. Minus infinity becomes the lowest finite float.
+  virtual void gather_logits(const LogitRow* rows, const Matrix& out);
 
   virtual void record(StreamEvent& event) { event = {}; }
   virtual void wait(const StreamEvent& event) { event.synchronize(); }
@@ -42,4 +53,5 @@ class StreamDriver {
   std::array<std::atomic<int64_t>, 3> held_bytes_{};
 };
 
-}  // namespace tessera::detail
+}  // namespace detail
+}  // namespace tessera

@@ -6,7 +6,6 @@
 #include <mutex>
 
 #include "base/format.h"
-#include "base/stream_driver.h"
 #include "cuda/queue.h"
 
 namespace tessera {
@@ -128,6 +127,11 @@ class GpuStream final : public detail::StreamDriver {
     if (memory_of(data) == Memory::device) return check(cudaMemsetAsync(data, 0, bytes, stream_), "zeroing memory");
     synchronize();
     std::memset(data, 0, bytes);
+  }
+
+  void gather_logits(const LogitRow* rows, const Matrix& out) override {
+    select();
+    cuda::gather_logits(stream_, rows, out);
   }
 
   void record(StreamEvent& event) override {

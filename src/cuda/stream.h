@@ -1,6 +1,7 @@
 // Opens the public Stream on a GPU.
 #pragma once
 
+#include "base/stream_driver.h"
 #include "tessera/cuda.h"
 
 namespace tessera::cuda {
@@ -12,5 +13,8 @@ enum class DeviceMemory : uint8_t {
 };
 
 Stream open_stream(int index, int priority, DeviceMemory device_memory);
+
+// As StreamDriver describes it.
+void gather_logits(cudaStream_t stream, const LogitRow* rows, const Matrix& out);
 
 }  // namespace tessera::cuda

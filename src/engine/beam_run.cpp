@@ -20,7 +20,7 @@ bool BeamRun::report(SequenceEvent event, Scheduler& scheduler) {
   std::vector<BeamRow> rows;
   rows.reserve(reports_.size());
   for (const SequenceEvent& each : reports_) rows.push_back({each.candidates, each.scores ? &*each.scores : nullptr});
-  const std::vector<Continuation> next = search_.advance(rows);
+  std::vector<Continuation> next = search_.advance(rows);
   if (next.empty()) return true;
 
   scheduler.branch(first_id_, static_cast<int32_t>(reports_.size()), next);
@@ -38,6 +38,7 @@ bool BeamRun::report(SequenceEvent event, Scheduler& scheduler) {
   editors_ = std::move(editors);
   reports_.resize(next.size());
   num_reports_ = 0;
+  running_ = std::move(next);
   return false;
 }
 

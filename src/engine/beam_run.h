@@ -19,7 +19,10 @@ class BeamRun {
   bool report(SequenceEvent event, Scheduler& scheduler);
   // Takes its beams out of the scheduler.
   void cancel(Scheduler& scheduler) const;
+  // Ends the search, with its running beams as hypotheses.
+  void cut_short() { search_.cut_short(); }
 
+  std::span<const Continuation> running() const { return running_; }
   std::vector<Hypothesis> hypotheses() const { return search_.hypotheses(); }
   // The first report, which has what there is to say of the prompt.
   const SequenceEvent& opening() const { return *opening_; }
@@ -27,6 +30,7 @@ class BeamRun {
  private:
   SequenceId first_id_;
   BeamSearch search_;
+  std::vector<Continuation> running_;  // empty until the first advance
   std::vector<LogitEditor> editors_;  // one for each running beam
   std::vector<SequenceEvent> reports_{1};
   size_t num_reports_ = 0;

@@ -36,6 +36,20 @@ void Decoder::end(SequenceId id, FinishReason finish, const std::string& error) 
   send({.request = request_of(id), .choice = index_of(id), .finish = finish, .time = Clock::now(), .error = error});
 }
 
+void Decoder::cut_short(RequestId request) {
+  if (!running_beams(request).empty()) {
+    BeamRun& run = beams_.at(request);
+    run.cut_short();
+    send_hypotheses(request, run, Clock::now());
+  }
+  for (int32_t choice = 0; choice < max_choices; ++choice) end(sequence_of(request, choice), FinishReason::cancelled);
+}
+
+std::span<const Continuation> Decoder::running_beams(RequestId request) const {
+  const auto run = beams_.find(request);
+  return run != beams_.end() ? run->second.running() : std::span<const Continuation>{};
+}
+
 // A choice's last event takes all that it had with it. A search goes on while any of its choices is wanted.
 void Decoder::send(Event event) {
   const RequestId request = event.request;
@@ -87,10 +101,13 @@ bool Decoder::wants_tokens(std::span<const Draw> draws) const {
   });
 }
 
+void Decoder::await_constraints(std::span<const Draw> draws) {
+  if (constraints_.empty()) return;
+  for (Event& event : constraints_.collect(draws, Clock::now() + mask_patience_)) send(std::move(event));
+}
+
 const SamplingInputs& Decoder::sampling_inputs(std::span<const Draw> draws) {
-  if (!constraints_.empty()) {
-    for (Event& event : constraints_.collect(draws, Clock::now() + mask_patience_)) send(std::move(event));
-  }
+  await_constraints(draws);
   inputs_.edits.clear();
   inputs_.judgements.clear();
   for (const Draw& draw : draws) {

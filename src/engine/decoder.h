@@ -35,13 +35,22 @@ class Decoder {
   // Ends a choice, if it is open.
   void end(SequenceId id, FinishReason finish, const std::string& error = {});
 
+  // Ends all of a request's choices as cancelled. A search still gives the hypotheses that it has, and its beams.
+  void cut_short(RequestId request);
+  // It replaces the choice's last guess.
+  void add_guess(SequenceId id, std::shared_ptr<const Guess> guess) { speculator_.add_guess(id, std::move(guess)); }
+  // How a search's beams follow from those before. None until it has advanced, or once it is over.
+  std::span<const Continuation> running_beams(RequestId request) const;
+
   // The calls of one step, in order.
   void prepare_plan();
   // Returns whether the draws depend on the tokens before them, and so need `sampling_inputs`.
   bool begin_draws(std::span<const Draw> draws);
   // Whether the next plan should wait for these draws' tokens.
   bool wants_tokens(std::span<const Draw> draws) const;
-  // Every earlier step must have been taken. A draw that cannot be made now is dropped, and planned again.
+  // Waits, with the patience that it has, for the constraints of these draws to answer.
+  void await_constraints(std::span<const Draw> draws);
+  // Every earlier draw of these sequences must have been taken. A draw that cannot be made now is dropped, and planned again.
   const SamplingInputs& sampling_inputs(std::span<const Draw> draws);
   void take(std::vector<SequenceEvent>& events, Clock::time_point time);
 

@@ -70,6 +70,7 @@ void Speculator::propose() {
   std::vector<const Sequence*> for_model;
   for (auto& [id, choice] : drafting_) {
     const Sequence* sequence = count > 0 && choice.num_resting == 0 ? scheduler_.find(id) : nullptr;
+    if (sequence != nullptr && sequence->num_pending > 0) continue;  // in another stage of a pipeline
     if (!is_decoding(sequence)) {
       if (options_.model != nullptr) options_.model->forget(id);
     } else if (held_back_.contains(id) || sequence->num_known() + 1 == sequence->max_length) {
@@ -102,7 +103,7 @@ bool Speculator::add_judgements(const Draw& draw, std::vector<Judgement>& judgem
   if (!may_judge(draw.id)) return true;
   const auto& [guess, num_matched] = guessing_.at(draw.id);
   const int64_t count = std::min(std::ssize(draw.drafts) + 1, std::ssize(guess->tokens) - num_matched);
-  if (std::ssize(judgements) + count > max_judgements) return false;
+  if (std::ssize(judgements) + count > options_.max_step_judgements) return false;
   for (int32_t index = 0; index < count; ++index) {
     const int64_t place = num_matched + index;
     Judgement& judgement = judgements.emplace_back(Judgement{

@@ -19,13 +19,15 @@ struct SpeculationOptions {
   int32_t max_step_tokens = 0;  // beyond which a step's drafts cost more than they save
   int32_t vocab_size = 0;
   int32_t num_token_ids = 0;
+  int32_t max_step_judgements = max_judgements;
 };
 
 class Speculator {
  public:
   Speculator(Scheduler& scheduler, const SpeculationOptions& options) : scheduler_(scheduler), options_(options) {}
 
-  void add_guess(SequenceId id, std::shared_ptr<const Guess> guess) { guessing_[id].guess = std::move(guess); }
+  // A guess at what follows the choice's tokens so far.
+  void add_guess(SequenceId id, std::shared_ptr<const Guess> guess) { guessing_[id] = {std::move(guess)}; }
   // Every token of a choice that goes on.
   void follow(const SequenceEvent& event);
   // No drafts until its next token.
@@ -44,7 +46,7 @@ class Speculator {
  private:
   struct Guessing {
     std::shared_ptr<const Guess> guess;
-    int32_t num_matched = 0;  // the whole output so far, and fewer than the guess has
+    int32_t num_matched = 0;  // every token since it was made, and fewer than the guess has
   };
 
   // A choice whose drafts mostly fail rests from them, for longer each time.

@@ -116,10 +116,7 @@ void Runner::launch_sampling(const StepPlan& plan, const RowEdits& edits, std::s
 void Runner::upload_judgements(const StepPlan& plan, std::span<const Judgement> judgements) {
   for (int32_t index = 0; index < std::ssize(judgements); ++index) {
     const Judgement& judgement = judgements[index];
-    SampleRow sample = plan.samples[judgement.row];
-    sample.draft = judgement.draft;
-    sample.draft_row = index;
-    sample.draft_threshold = judgement.threshold;
+    const SampleRow sample = judging(plan.samples[judgement.row], judgement, index);
     backend_.upload(inputs_.samples + judgement.row, &sample, sizeof sample);
     backend_.upload(step_.draft_logits.row(index), judgement.logits.data(), bytes_of<float>(spec_.vocab_size));
   }

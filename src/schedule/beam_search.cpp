@@ -64,6 +64,11 @@ std::vector<Continuation> BeamSearch::advance(std::span<const BeamRow> rows) {
   return continuations;
 }
 
+void BeamSearch::cut_short() {
+  for (const Path& path : running_) keep(path, FinishReason::cancelled);
+  running_.clear();
+}
+
 std::vector<Hypothesis> BeamSearch::hypotheses() const {
   std::vector<Hypothesis> all;
   for (const Path& path : finished_) {

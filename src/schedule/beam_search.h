@@ -56,6 +56,8 @@ class BeamSearch {
   // Takes a row for each running beam, and returns the next beams: at most the width, and none once the search is over.
   // Banned candidates are passed over, unless there would be no hypothesis at all.
   std::vector<Continuation> advance(std::span<const BeamRow> rows);
+  // Ends a search that has advanced and is not over. Its running beams become hypotheses, as cancelled.
+  void cut_short();
 
   // The best so far, best first. When the search is over they are as many as the width, unless bans left fewer.
   std::vector<Hypothesis> hypotheses() const;

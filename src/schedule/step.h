@@ -48,6 +48,14 @@ struct Judgement {
   std::vector<float> logits;  // one for each id of the model
 };
 
+// The sample that makes a judgement, whose logits are in `draft_row` of Sample::draft_logits.
+inline SampleRow judging(SampleRow sample, const Judgement& judgement, int32_t draft_row) {
+  sample.draft = judgement.draft;
+  sample.draft_row = draft_row;
+  sample.draft_threshold = judgement.threshold;
+  return sample;
+}
+
 // In one step: enough for any one sequence.
 inline constexpr int32_t max_judgements = max_draft_tokens + 1;
 
