@@ -107,6 +107,8 @@ class Backend : public Sampling {
   virtual void rope_angles(const RopeAngles& op) = 0;
   virtual void rope_store(const RopeStore& op) = 0;
   virtual void attention(const Attention& op) = 0;
+  // Has the effect of those two, but may leave the queries in `qkv` as they were.
+  virtual void store_and_attend(const RopeStore& store, const Attention& op) { rope_store(store), attention(op); }
   virtual void route(const Route& op) = 0;
   virtual void combine(const Combine& op) = 0;
   virtual void adapt(const Adapt& op) = 0;

@@ -68,10 +68,11 @@ struct AddNorm {
   Norm norm;
   const int32_t* gather = nullptr;
   Matrix out;
-  QuantizedRows quantized;  // of `out`
-  Norm delta_norm;          // RMS without a bias; optional
-  Matrix second_delta;      // optional, and only with `delta`
-  float carry = 0;          // if not 0, the residual ends as carry * out, unrounded; not with `gather`
+  QuantizedRows quantized;         // of `out`
+  Norm delta_norm;                 // RMS without a bias; optional
+  Matrix second_delta;             // optional, and only with `delta`
+  float carry = 0;                 // if not 0, the residual ends as carry * out, unrounded; not with `gather`
+  bool delta_is_gathered = false;  // `delta` has a row for each of out's
 };
 
 enum class Activation : uint8_t { none, silu, gelu_tanh, gelu_erf };
