@@ -1,1 +1,8 @@
-tessera_test(tile SOURCES layout_test.cpp USES tessera_base)
+tessera_test(tile SOURCES layout_test.cpp tensor_test.cpp types_test.cpp USES tessera_base)
+
+if(TESSERA_CUDA)
+  tessera_test(tile_device SOURCES device_test.cu USES tessera_base)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gemm/CMakeLists.txt)
+    add_subdirectory(gemm)
+  endif()
+endif()

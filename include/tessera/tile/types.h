@@ -6,4 +6,5 @@
 #include "tessera/tile/types/element.h"
 #include "tessera/tile/types/half.h"
 #include "tessera/tile/types/narrow_float.h"
+#include "tessera/tile/types/packed_array.h"
 #include "tessera/tile/types/sub_byte.h"
