@@ -188,21 +188,24 @@ void StoredCodes::read_input_scale(const TensorFinder& find) {
 }
 
 // Returns whether the codes are all in range.
-bool StoredCodes::read_codes(int32_t first_row, int32_t num_rows, uint8_t* to) const {
+bool StoredCodes::read_codes(int32_t first_row, int32_t num_rows, ColumnRange columns, uint8_t* to) const {
   const int64_t num_inputs = num_inputs_;
   if (format_.storage == Storage::bytes) {
-    std::memcpy(to, &codes_->bytes[first_row * num_inputs], num_rows * num_inputs);
-    if (bits_ == 8) return true;
     uint8_t all = 0;
-    for (uint8_t& code : std::span(to, num_rows * num_inputs)) all |= code += 8;
+    for (int64_t row = 0; row < num_rows; ++row) {
+      const std::span codes(to + row * num_inputs + columns.begin, columns.end - columns.begin);
+      std::memcpy(codes.data(), &codes_->bytes[(first_row + row) * num_inputs + columns.begin], codes.size());
+      if (bits_ == 8) continue;
+      for (uint8_t& code : codes) all |= code += 8;
+    }
     return all < 16;
   }
   if (format_.storage == Storage::awq) {
     // A few inputs at a time, so that both sides stay in the cache.
     constexpr int32_t tile = 32;
     const int64_t row_words = ceil_div(num_rows_, 8);
-    for (int32_t first = 0; first < num_inputs_; first += tile) {
-      const int32_t count = std::min(tile, num_inputs_ - first);
+    for (int32_t first = columns.begin; first < columns.end; first += tile) {
+      const int32_t count = std::min(tile, columns.end - first);
       uint32_t words[tile] = {};
       for (int32_t row = first_row; row < first_row + num_rows; ++row) {
         if (row == first_row || row % 8 == 0) {
@@ -220,9 +223,10 @@ bool StoredCodes::read_codes(int32_t first_row, int32_t num_rows, uint8_t* to) c
   const int64_t row_stride = is_row_major() ? num_words : 1;
   const int64_t word_stride = is_row_major() ? 1 : num_rows_;
   const int32_t tile = is_row_major() ? num_words : 8;
-  for (int32_t first = 0; first < num_words; first += tile) {
+  const int32_t end_word = ceil_div(columns.end, per_word);
+  for (int32_t first = columns.begin / per_word; first < end_word; first += tile) {
     for (int32_t row = 0; row < num_rows; ++row) {
-      for (int32_t word = first; word < std::min(first + tile, num_words); ++word) {
+      for (int32_t word = first; word < std::min(first + tile, end_word); ++word) {
         unpack_word(word_at(*codes_, (first_row + row) * row_stride + word * word_stride), bits_,
                     to + row * num_inputs + word * per_word, std::min(per_word, num_inputs_ - word * per_word));
       }
@@ -246,8 +250,10 @@ int32_t StoredCodes::zero_point(int32_t row, int32_t group) const {
   return bits_ == 4 ? static_cast<int32_t>(word & 15) : static_cast<int32_t>(word & 255) - 128;
 }
 
-std::string_view StoredCodes::read(int32_t first_row, int32_t num_rows, const CodeRows& to) const {
-  if (!read_codes(first_row, num_rows, to.codes)) return "with codes that do not fit in 4 bits";
+std::string_view StoredCodes::read(int32_t first_row, int32_t num_rows, const CodeRows& to, ColumnRange columns) const {
+  if (format_.ordered) columns = {};  // the wanted ones are stored anywhere
+  columns.end = std::min(columns.end, num_inputs_);
+  if (!read_codes(first_row, num_rows, columns, to.codes)) return "with codes that do not fit in 4 bits";
   std::vector<uint8_t> stored(input_order_.size());
   for (int32_t row = 0; row < num_rows && format_.ordered; ++row) {
     uint8_t* codes = to.codes + int64_t{row} * num_inputs_;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <span>
 #include <string>
 #include <string_view>
@@ -23,6 +24,11 @@ struct CodeRows {
   int8_t* zero_points = nullptr;
 };
 
+struct ColumnRange {
+  int32_t begin = 0;
+  int32_t end = std::numeric_limits<int32_t>::max();
+};
+
 class StoredCodes {
  public:
   // Asks `find` for every tensor that belongs to the weight. Throws an Error that names one that is missing or
@@ -41,8 +47,9 @@ class StoredCodes {
   // As Linear's: the stored column that each column of `read` comes from. Empty unless the format is `ordered`.
   const std::vector<int32_t>& input_order() const { return input_order_; }
 
-  // Any number of threads may read at once. Returns what is wrong with the values, or nothing, for `refuse`.
-  std::string_view read(int32_t first_row, int32_t num_rows, const CodeRows& to) const;
+  // Any number of threads may read at once. Returns what is wrong with the values, or nothing, for `refuse`. Rows
+  // keep their whole width, but codes outside `columns` may be left as they were.
+  std::string_view read(int32_t first_row, int32_t num_rows, const CodeRows& to, ColumnRange columns = {}) const;
 
   // Throws "<source> stores <module> <complaint>."
   [[noreturn]] void refuse(std::string_view complaint) const;
@@ -56,7 +63,7 @@ class StoredCodes {
   void read_input_order(const TensorFinder& find);
   void read_input_scale(const TensorFinder& find);
 
-  bool read_codes(int32_t first_row, int32_t num_rows, uint8_t* to) const;
+  bool read_codes(int32_t first_row, int32_t num_rows, ColumnRange columns, uint8_t* to) const;
   int32_t zero_point(int32_t row, int32_t group) const;
 
   std::string source_;

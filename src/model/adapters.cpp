@@ -172,7 +172,12 @@ class AdapterCarver {
     Adapters adapters;
     int32_t num_virtual = 0;
     for (const AdapterFiles& adapter : files) num_virtual += prompt_length(adapter);
-    adapters.virtual_tokens = workspace_.take_matrix(DType::fp32, num_virtual, spec_.width);
+    const bool ends_with_zeros = num_virtual > 0 && spec_.world.tp > 1;  // see LocalTokens
+    adapters.virtual_tokens = workspace_.take_matrix(DType::fp32, num_virtual + (ends_with_zeros ? 1 : 0), spec_.width);
+    if (ends_with_zeros && backend_ != nullptr) {
+      const std::vector<float> zeros(spec_.width);
+      backend_->upload(adapters.virtual_tokens.row(num_virtual), zeros.data(), spec_.width * size_of(DType::fp32));
+    }
 
     int32_t next_row = 0;
     for (const AdapterFiles& adapter : files) {
@@ -228,7 +233,7 @@ class AdapterCarver {
     AdapterWeights weights{
         .down = down, .up = up, .dtype = dtype_, .rank = rank, .num_parts = static_cast<int32_t>(parts.size())};
     for (int32_t part = 0, end = 0; part < weights.num_parts; ++part) {
-      end += parts[part].num_rows;
+      end += count_rows(parts[part].runs);
       weights.part_ends[part] = end;
     }
     return weights;
@@ -242,9 +247,12 @@ class AdapterCarver {
     for (int64_t part = 0; part < std::ssize(parts); ++part) {
       const LowRankUpdate* update = find_update(adapter, parts[part]);
       if (update == nullptr) continue;
-      std::ranges::copy(to_floats(update->down), down.begin() + part * rank * weight.num_inputs);
-      const std::vector<float> stored = to_floats(update->up);
+      const std::vector<float> stored_down = to_floats(update->down), stored = to_floats(update->up);
       const int64_t own_rank = update->up.shape[1];
+      for (int64_t i = 0; i < own_rank; ++i) {
+        std::copy_n(&stored_down[i * parts[part].num_inputs + parts[part].first_input], weight.num_inputs,
+                    &down[(part * rank + i) * weight.num_inputs]);
+      }
       for (const RowRun& run : parts[part].runs) {
         for (int64_t row = 0; row < run.count; ++row) {
           for (int64_t i = 0; i < own_rank; ++i) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "model/layout.h"
+#include "model/shard.h"
 
 namespace tessera {
 namespace {
@@ -33,7 +34,8 @@ class LayerPass {
         adapters_(adapters.layers.empty() ? PerSite<AdapterWeights>{} : adapters.layers[index]),
         watcher_(watcher) {}
 
-  // Each block leaves its result in a delta, and the next norm adds it to the residual.
+  // Each block leaves its result in a delta, and the next norm adds it to the residual. Where ranks share the layer,
+  // that norm first sums their deltas.
   void run(const KvLayer& cache) {
     Operand normed = input_of(Site::qkv, room_.normed, batch_.num_tokens);
     // One norm serves both blocks if they round it alike.
@@ -44,6 +46,7 @@ class LayerPass {
     normed.quantized.keep_plain |= norm_once && adapters_[Site::mlp_in].rank > 0;
     normalize(close_layer(weights_, room_, index_, batch_.num_tokens), layer_.attention_norm, normed);
     attend(normed, cache, rows(spec_.parallel ? room_.parallel_delta : room_.delta));
+    if (spec_.parallel && is_shared()) room_.exchange.collectives->all_reduce(rows(room_.parallel_delta));
 
     const bool has_experts = spec_.layers[index_].has_experts;
     normed = has_experts ? Operand{rows(room_.normed.plain)} : input_of(Site::mlp_in, room_.normed, batch_.num_tokens);
@@ -71,6 +74,8 @@ class LayerPass {
 
   Matrix rows(const Matrix& matrix) const { return matrix.first_rows(batch_.num_tokens); }
 
+  bool is_shared() const { return spec_.world.tp > 1; }
+
   bool takes_codes(Site site) const {
     return backend_.input_codes(layer_[site].weight.quantization) != InputCodes::none;
   }
@@ -92,7 +97,17 @@ class LayerPass {
     op.out = out.plain;
     op.quantized = out.quantized;
     op.carry = spec_.carry;
+    if (is_shared() && op.delta.data != nullptr) return room_.exchange.collectives->reduce_add_norm(op);
     backend_.add_norm(op);
+  }
+
+  // An order scatters a shard's inputs over all the ranks.
+  Matrix plain_input(Site site, const Matrix& own) {
+    if (!is_shared() || !divides_inputs(site) || layer_[site].input_order == nullptr) return own;
+    Matrix whole = room_.exchange.inputs.first_rows(own.num_rows);
+    whole.num_columns = spec_.world.tp * own.num_columns;
+    room_.exchange.collectives->gather({.part = own, .whole = whole, .scratch = room_.exchange.scratch});
+    return whole;
   }
 
   void project(Site site, const Operand& in, const Operand& out, const int32_t* expert_offsets = nullptr) {
@@ -105,7 +120,7 @@ class LayerPass {
       addend.num_columns = projection.weight.num_outputs;
       backend_.adapt({.in = in.plain, .weights = update, .batch = batch_, .low = low, .out = addend});
     }
-    const Linear op{.in = in.plain,
+    const Linear op{.in = plain_input(site, in.plain),
                     .weight = projection.weight,
                     .bias = projection.bias,
                     .activation = site == Site::mlp_in ? spec_.activation : Activation::none,
@@ -203,13 +218,57 @@ Needs needs_of(const ModelSpec& spec, bool has_experts) {
   return needs;
 }
 
+Exchange carve_exchange(Workspace& workspace, const ModelSpec& spec, DType dtype, int32_t num_tokens,
+                        int32_t num_samples) {
+  const int32_t tp = spec.world.tp;
+  if (tp == 1) return {};
+  int32_t num_ordered = 0;
+  for (const LayerSpec& layer : spec.layers) {
+    for (const Site site : {Site::attention_out, Site::mlp_out}) {
+      if (layer.formats[site].ordered) num_ordered = std::max(num_ordered, shape_of(spec, layer, site).num_inputs);
+    }
+  }
+  Exchange exchange{.tokens = workspace.take<int32_t>(num_tokens),
+                    .logits = workspace.take_matrix(DType::fp32, num_samples, ids_of(spec).padded_count),
+                    .inputs = workspace.take_matrix(dtype, num_tokens, tp * num_ordered)};
+  const Matrix ordered = Workspace().take_matrix(dtype, num_tokens, num_ordered);
+  exchange.scratch = workspace.take<std::byte>(
+      tp * std::max(num_spanned(exchange.logits) * size_of(DType::fp32), num_spanned(ordered) * size_of(dtype)));
+  return exchange;
+}
+
+// Each rank embeds the tokens whose rows it holds, and zeros for the rest.
+void embed_shared(Backend& backend, const ModelSpec& spec, const Weights& weights, const Exchange& exchange, Embed op) {
+  if (op.virtual_tokens.data == nullptr || spec.world.rank > 0) op.virtual_tokens = weights.zero_row;
+  const IdRange ids = ids_of(spec);
+  exchange.collectives->localize({.tokens = op.batch.tokens,
+                                  .out = exchange.tokens,
+                                  .num_tokens = op.batch.num_tokens,
+                                  .first_id = ids.first,
+                                  .num_ids = ids.count,
+                                  .vocab_size = spec.vocab_size,
+                                  .num_virtual = op.virtual_tokens.num_rows - 1});
+  op.batch.tokens = exchange.tokens;
+  backend.embed(op);
+  exchange.collectives->all_reduce(op.residual);
+}
+
+// Only the residual travels, so the stage adds its last deltas itself. The norm's output is not used.
+void hand_on(Backend& backend, const Weights& weights, const Activations& activations, int32_t num_tokens) {
+  AddNorm op = close_layer(weights, activations, static_cast<int32_t>(weights.layers.size()), num_tokens);
+  op.norm = weights.layers.back().attention_norm;
+  op.out = activations.normed.plain.first_rows(num_tokens);
+  backend.add_norm(op);
+  activations.exchange.collectives->send(op.residual);
+}
+
 }  // namespace
 
 Activations carve_activations(Workspace& workspace, const ModelSpec& spec, DType dtype, const StepLimits& limits,
                               int32_t max_adapter_rank) {
   const int32_t num_tokens = limits.max_tokens;
   const int32_t num_sorted = num_tokens * spec.experts.num_chosen;
-  const int32_t num_samples = std::max(limits.max_samples, limits.max_slices);
+  const int32_t num_samples = spec.world.is_last_stage() ? std::max(limits.max_samples, limits.max_slices) : 0;
   const Heads heads = spec.heads;
   const Needs dense = needs_of(spec, false);
   const Needs experts = needs_of(spec, true);
@@ -244,6 +303,7 @@ Activations carve_activations(Workspace& workspace, const ModelSpec& spec, DType
       .addend = workspace.take_matrix(dtype, num_tokens, max_adapter_rank > 0 ? dense.max_outputs : 0),
       .sampled = workspace.take_matrix(dtype, num_samples, spec.width),
       .logits = workspace.take_matrix(DType::fp32, num_samples, spec.vocab_size),
+      .exchange = carve_exchange(workspace, spec, dtype, num_tokens, num_samples),
   };
 }
 
@@ -253,19 +313,29 @@ void forward(Backend& backend, const ModelSpec& spec, const Weights& weights, co
   for (int32_t index = 0; index < spec.num_layers; ++index) {
     forward_layer(backend, spec, weights, activations, index, cache[index], batch, adapters);
   }
-  if (batch.num_samples > 0) {
+  if (spec.world.tp > 1) activations.exchange.collectives->all_reduce(activations.delta.first_rows(batch.num_tokens));
+  if (!spec.world.is_last_stage()) {
+    hand_on(backend, weights, activations, batch.num_tokens);
+  } else if (batch.num_samples > 0) {
     compute_logits(backend, weights, activations, batch, batch.sampled_from, batch.num_samples);
   }
 }
 
 void embed_tokens(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
                   const Batch& batch, const StepAdapters& adapters) {
-  backend.embed({.table = weights.token_table,
+  const Embed op{.table = weights.token_table,
                  .position_table = weights.position_table,
                  .batch = batch,
                  .residual = activations.residual.first_rows(batch.num_tokens),
                  .scale = spec.embedding_scale,
-                 .virtual_tokens = adapters.virtual_tokens});
+                 .virtual_tokens = adapters.virtual_tokens};
+  if (!spec.world.is_first_stage()) {
+    activations.exchange.collectives->receive(op.residual);
+  } else if (spec.world.tp > 1) {
+    embed_shared(backend, spec, weights, activations.exchange, op);
+  } else {
+    backend.embed(op);
+  }
   const auto compute_angles = [&](const RopeTable& table, const Rope& rope, const Matrix& angles) {
     if (table.frequencies == nullptr) return;
     backend.rope_angles({.frequencies = table.frequencies,
@@ -292,11 +362,16 @@ void compute_logits(Backend& backend, const Weights& weights, const Activations&
   last.gather = from;
   last.out = activations.sampled.first_rows(count);
   backend.add_norm(last);
-  backend.linear({.in = last.out,
-                  .weight = weights.head,
-                  .bias = weights.head_bias,
-                  .out = activations.logits.first_rows(count),
-                  .soft_cap = weights.logit_cap});
+  const Exchange& exchange = activations.exchange;
+  const bool is_shared = exchange.logits.data != nullptr;
+  Matrix own = (is_shared ? exchange.logits : activations.logits).first_rows(count);
+  own.num_columns = weights.head.num_outputs;
+  backend.linear(
+      {.in = last.out, .weight = weights.head, .bias = weights.head_bias, .out = own, .soft_cap = weights.logit_cap});
+  if (!is_shared) return;
+  exchange.collectives->gather({.part = exchange.logits.first_rows(count),
+                                .whole = activations.logits.first_rows(count),
+                                .scratch = exchange.scratch});
 }
 
 }  // namespace tessera

@@ -9,6 +9,7 @@
 #include "model/spec.h"
 #include "model/weights.h"
 #include "ops/backend.h"
+#include "ops/collectives.h"
 
 namespace tessera {
 
@@ -17,6 +18,15 @@ struct ProjectionInput {
   Matrix plain;
   Matrix codes;
   float* scales = nullptr;
+};
+
+// What a shard needs to work with the other ranks. All but the collectives is null unless ranks share its layers.
+struct Exchange {
+  Collectives* collectives = nullptr;  // not carved
+  int32_t* tokens = nullptr;           // rows of its part of the embedding table
+  Matrix logits;                       // of its ids, padded
+  Matrix inputs;                       // of the whole of a projection whose inputs have an order
+  std::byte* scratch = nullptr;        // for gathering either of those
 };
 
 // Room for the largest step: a row for each token, unless a comment says otherwise. What a model does not need is null.
@@ -42,6 +52,8 @@ struct Activations {
 
   Matrix sampled;  // a row for each sample
   Matrix logits;   // fp32, a row for each sample and a column for each id
+
+  Exchange exchange;
 };
 
 // `dtype` is the back end's activation type. There are at least as many rows of logits as slices.
@@ -50,7 +62,7 @@ Activations carve_activations(Workspace& workspace, const ModelSpec& spec, DType
 
 // Enqueues a prepared batch through the model, with one KvLayer for each layer, whose scales come from the weights.
 // Sample i's logits end up in row i of `activations.logits`. Calls only operations, so it can run inside
-// Backend::run_graph.
+// Backend::run_graph. A stage of a pipeline takes the residual from the one before; only the last has logits.
 void forward(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
              std::span<const KvLayer> cache, const Batch& batch, const StepAdapters& adapters = {});
 

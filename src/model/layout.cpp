@@ -4,7 +4,9 @@
 
 #include "base/format.h"
 #include "base/workspace.h"
+#include "cpu/cpu_backend.h"
 #include "model/family.h"
+#include "model/shard.h"
 
 namespace tessera {
 namespace {
@@ -23,32 +25,90 @@ std::vector<RowRun> deinterleave(Heads heads) {
   return runs;
 }
 
+// From the outputs of the whole model's projection, or of one expert's, to those of the shard's.
+std::vector<RowRun> held_outputs(const ModelSpec& spec, const Weight& weight, Site site) {
+  const int32_t rank = spec.world.tensor_rank(), tp = spec.world.tp, count = weight.num_outputs;
+  if (divides_inputs(site)) return {{0, 0, count}};
+  if (site == Site::mlp_in) {
+    if (!weight.gated) return {{rank * count, 0, count}};
+    return {{rank * (count / 2), 0, count / 2}, {(tp + rank) * (count / 2), count / 2, count / 2}};
+  }
+  const Heads all = spec.whole_model().heads;
+  const int32_t queries = spec.heads.num_query * all.size, keys = spec.heads.num_kv * all.size;
+  const int32_t first_key = (all.num_query + rank * all.num_kv / tp) * all.size;
+  return {{rank * queries, 0, queries},
+          {first_key, queries, keys},
+          {first_key + all.num_kv * all.size, queries + keys, keys}};
+}
+
+// Follows runs into the whole model's weight with those from there into the shard's, for each expert.
+std::vector<RowRun> keep_held(const std::vector<RowRun>& runs, const std::vector<RowRun>& held, int32_t whole_outputs) {
+  const int32_t num_outputs = count_rows(held);
+  std::vector<RowRun> kept;
+  for (const RowRun& run : runs) {
+    for (int32_t expert = run.row / whole_outputs; expert * whole_outputs < run.row + run.count; ++expert) {
+      for (const RowRun& part : held) {
+        const int32_t start = expert * whole_outputs + part.stored_row;
+        const int32_t first = std::max(run.row, start), end = std::min(run.row + run.count, start + part.count);
+        if (first >= end) continue;
+        kept.push_back(
+            {run.stored_row + first - run.row, expert * num_outputs + part.row + first - start, end - first});
+      }
+    }
+  }
+  return kept;
+}
+
 class Carver {
  public:
   Carver(const ModelSpec& spec, const Backend* backend, DType dtype, void* base)
-      : spec_(spec), names_(*spec.names), backend_(backend), dtype_(dtype), workspace_(base) {}
+      : spec_(spec),
+        whole_(spec.whole_model()),
+        names_(*spec.names),
+        backend_(backend),
+        dtype_(dtype),
+        workspace_(base) {}
 
   Layout carve() && {
     Weights& weights = layout_.weights;
     const std::string prefix(names_.prefix);
-    weights.token_table = table(prefix, names_.token_table, spec_.vocab_size);
-    if (spec_.position_table) weights.position_table = table(prefix, names_.position_table, spec_.max_context);
+    const World& world = spec_.world;
+    const auto id_table = [&](const std::string& scope, std::string_view module, bool is_head) {
+      const IdRange ids = ids_of(spec_);
+      return table(scope, module, spec_.vocab_size, {ids.first, 0, ids.count},
+                   is_head ? head_quantization() : Quantization{});
+    };
+    if (world.is_first_stage()) weights.token_table = id_table(prefix, names_.token_table, spec_.tied_head);
+    if (spec_.position_table && world.rank == 0) {
+      weights.position_table = table(prefix, names_.position_table, spec_.max_context, {0, 0, spec_.max_context});
+    }
+    if (world.tp > 1) {
+      weights.zero_row = {constant(std::vector<float>(spec_.width)), DType::fp32, 1, spec_.width,
+                          round_up(spec_.width, 8)};
+    }
     weights.rope = {constant(spec_.rope.frequencies), constant(spec_.rope.long_frequencies)};
     weights.local_rope = {constant(spec_.local_rope.frequencies), constant(spec_.local_rope.long_frequencies)};
     weights.slopes = constant(spec_.slopes);
     weights.layers.resize(spec_.num_layers);
     for (int32_t index = 0; index < spec_.num_layers; ++index) carve_layer(index);
-    weights.final_norm = norm(prefix, names_.final_norm, spec_.norm, spec_.width);
-    weights.head = spec_.tied_head ? weights.token_table : table("", names_.head, spec_.vocab_size);
-    if (spec_.head_bias) weights.head_bias = vector(format_text("{}.bias", names_.head), spec_.vocab_size, 0, 0);
-    weights.logit_cap = spec_.logit_cap;
+    if (world.is_last_stage()) {
+      weights.final_norm = norm(prefix, names_.final_norm, spec_.norm, spec_.width);
+      weights.head = !spec_.tied_head         ? id_table("", names_.head, true)
+                     : world.is_first_stage() ? weights.token_table
+                                              : id_table(prefix, names_.token_table, true);
+      if (spec_.head_bias) {
+        weights.head_bias = vector(format_text("{}.bias", names_.head), weights.head.num_outputs, 0, 0);
+        layout_.vectors.back().runs[0].stored_row = ids_of(spec_).first;
+      }
+      weights.logit_cap = spec_.logit_cap;
+    }
     layout_.bytes = workspace_.used_bytes();
     return std::move(layout_);
   }
 
  private:
   void carve_layer(int32_t index) {
-    const std::string scope = format_text("{}{}.{}.", names_.prefix, names_.layers, index);
+    const std::string scope = format_text("{}{}.{}.", names_.prefix, names_.layers, spec_.first_layer + index);
     layout_.layer_scopes.push_back(scope);
     LayerWeights& layer = layout_.weights.layers[index];
     layer.attention_norm = norm(scope, names_.attention_norm, spec_.norm, spec_.width);
@@ -64,7 +124,7 @@ class Carver {
     carve_dense(index, Site::qkv, names_.qkv, spec_.qkv_bias);
     carve_dense(index, Site::attention_out, {names_.attention_out}, spec_.attention_out_bias);
     if (spec_.layers[index].has_experts) {
-      layer.router = table(scope, names_.router, spec_.experts.count);
+      layer.router = table(scope, names_.router, spec_.experts.count, {0, 0, spec_.experts.count});
       carve_experts(index, Site::mlp_in, names_.expert_in);
       carve_experts(index, Site::mlp_out, {names_.expert_out});
     } else {
@@ -75,16 +135,23 @@ class Carver {
 
   void carve_dense(int32_t index, Site site, const TensorNames::Parts& modules, bool biased) {
     Projection& projection = take_projection(index, site);
+    const Weight whole = whole_shape(index, site);
+    // A sum that the ranks share takes its bias once.
+    if (divides_inputs(site) && spec_.world.tensor_rank() > 0) biased = false;
     float* bias = workspace_.take<float>(biased ? projection.weight.num_outputs : 0);
     projection.bias = bias;
     int32_t first_row = 0;
-    for (size_t part = 0; first_row < projection.weight.num_outputs; ++part) {
-      const int32_t num_rows = rows_of_part(projection.weight, site, modules, part);
-      MatrixSlot& slot = add_slot(index, site, std::string(modules[part]), first_row, num_rows);
-      if (site == Site::qkv && names_.interleaved_qkv) slot.runs = deinterleave(spec_.heads);
+    for (size_t part = 0; first_row < whole.num_outputs; ++part) {
+      const int32_t num_rows = rows_of_part(whole, site, modules, part);
+      const bool interleaved = site == Site::qkv && names_.interleaved_qkv;
+      const MatrixSlot& slot =
+          add_slot(index, site, std::string(modules[part]),
+                   interleaved ? deinterleave(whole_.heads) : std::vector{RowRun{0, first_row, num_rows}});
       if (biased) {
-        VectorSlot part_bias{slot.module + ".bias", bias ? bias + first_row : nullptr, num_rows, 0, 0, slot.runs};
-        for (RowRun& run : part_bias.runs) run.row -= first_row;
+        const int32_t first = slot.runs.front().row;
+        VectorSlot part_bias{
+            slot.module + ".bias", bias ? bias + first : nullptr, count_rows(slot.runs), 0, 0, slot.runs};
+        for (RowRun& run : part_bias.runs) run.row -= first;
         layout_.vectors.push_back(std::move(part_bias));
       }
       first_row += num_rows;
@@ -92,27 +159,33 @@ class Carver {
   }
 
   void carve_experts(int32_t index, Site site, const TensorNames::Parts& modules) {
-    const Weight weight = take_projection(index, site).weight;
+    take_projection(index, site);
+    const Weight whole = whole_shape(index, site);
     if (names_.stacked_experts) {
-      MatrixSlot& slot = add_slot(index, site, format_text("{}.{}", names_.experts, modules[0]), 0,
-                                  weight.num_experts * weight.num_outputs);
+      MatrixSlot& slot = add_slot(index, site, format_text("{}.{}", names_.experts, modules[0]),
+                                  {{0, 0, whole.num_experts * whole.num_outputs}});
       slot.name = slot.module;
-      slot.shape = {weight.num_experts, weight.num_outputs, weight.num_inputs};
+      slot.shape = {whole.num_experts, whole.num_outputs, whole.num_inputs};
       return;
     }
-    for (int32_t expert = 0, first_row = 0; expert < weight.num_experts; ++expert) {
-      for (size_t part = 0; first_row < (expert + 1) * weight.num_outputs; ++part) {
-        const int32_t num_rows = rows_of_part(weight, site, modules, part);
-        add_slot(index, site, format_text("{}.{}.{}", names_.experts, expert, modules[part]), first_row, num_rows);
+    for (int32_t expert = 0, first_row = 0; expert < whole.num_experts; ++expert) {
+      for (size_t part = 0; first_row < (expert + 1) * whole.num_outputs; ++part) {
+        const int32_t num_rows = rows_of_part(whole, site, modules, part);
+        add_slot(index, site, format_text("{}.{}.{}", names_.experts, expert, modules[part]),
+                 {{0, first_row, num_rows}});
         first_row += num_rows;
       }
     }
   }
 
+  Weight whole_shape(int32_t index, Site site) const {
+    return shape_of(whole_, whole_.layers[spec_.first_layer + index], site);
+  }
+
   int32_t rows_of_part(const Weight& weight, Site site, const TensorNames::Parts& modules, size_t part) const {
     if (modules[1].empty()) return weight.num_outputs;
     if (site == Site::mlp_in) return weight.num_outputs / 2;
-    return (part == 0 ? spec_.heads.num_query : spec_.heads.num_kv) * spec_.heads.size;
+    return (part == 0 ? whole_.heads.num_query : whole_.heads.num_kv) * whole_.heads.size;
   }
 
   Projection& take_projection(int32_t index, Site site) {
@@ -123,9 +196,16 @@ class Carver {
     return projection;
   }
 
-  MatrixSlot& add_slot(int32_t index, Site site, const std::string& module, int32_t first_row, int32_t num_rows) {
+  // The runs lead to the whole model's weight.
+  MatrixSlot& add_slot(int32_t index, Site site, const std::string& module, std::vector<RowRun> runs) {
     Projection& projection = layout_.weights.layers[index][site];
-    MatrixSlot& slot = add_slot(layout_.layer_scopes[index] + module, projection.weight, first_row, num_rows);
+    const Weight whole = whole_shape(index, site);
+    const int32_t num_rows = count_rows(runs);
+    if (spec_.world.tp > 1) runs = keep_held(runs, held_outputs(spec_, projection.weight, site), whole.num_outputs);
+    MatrixSlot& slot =
+        add_slot(layout_.layer_scopes[index] + module, projection.weight, num_rows, whole.num_inputs, std::move(runs));
+    slot.stored_quantization = whole.quantization;
+    if (divides_inputs(site)) slot.first_input = spec_.world.tensor_rank() * projection.weight.num_inputs;
     slot.projection = &projection;
     slot.layer = index;
     slot.site = site;
@@ -134,20 +214,34 @@ class Carver {
     return slot;
   }
 
-  MatrixSlot& add_slot(const std::string& module, const Weight& weight, int32_t first_row, int32_t num_rows) {
+  MatrixSlot& add_slot(const std::string& module, const Weight& weight, int32_t num_rows, int32_t num_inputs,
+                       std::vector<RowRun> runs) {
     layout_.matrices.push_back({.module = module,
                                 .name = module + ".weight",
-                                .shape = {num_rows, weight.num_inputs},
+                                .shape = {num_rows, num_inputs},
                                 .weight = weight,
                                 .num_rows = num_rows,
-                                .runs = {{0, first_row, num_rows}}});
+                                .num_inputs = num_inputs,
+                                .runs = std::move(runs)});
     return layout_.matrices.back();
   }
 
-  Weight table(const std::string& scope, std::string_view module, int32_t num_rows) {
-    const Weight weight = take_weight({.num_outputs = num_rows, .num_inputs = spec_.width});
-    add_slot(scope + std::string(module), weight, 0, num_rows);
+  Weight table(const std::string& scope, std::string_view module, int32_t num_rows, const RowRun& held,
+               Quantization how = {}) {
+    const Weight weight = take_weight({.num_outputs = held.count, .num_inputs = spec_.width, .quantization = how});
+    add_slot(scope + std::string(module), weight, num_rows, spec_.width, {held});
     return weight;
+  }
+
+  // Only the CPU rounds the head, and only of a quantized model that is not in fp32.
+  Quantization head_quantization() const {
+    const auto is_quantized = [](const LayerSpec& layer) {
+      return std::ranges::any_of(sites,
+                                 [&](Site site) { return layer.formats[site].quantization.codes != Codes::none; });
+    };
+    const bool rounds =
+        backend_ != nullptr && dtype_ != DType::fp32 && std::ranges::any_of(whole_.layers, is_quantized);
+    return rounds && !backend_->info().is_gpu ? cpu_head_quantization : Quantization{};
   }
 
   Norm norm(const std::string& scope, std::string_view module, NormKind kind, int32_t size) {
@@ -175,6 +269,7 @@ class Carver {
   }
 
   const ModelSpec& spec_;
+  const ModelSpec& whole_;
   const TensorNames& names_;
   const Backend* backend_;
   DType dtype_;
@@ -183,6 +278,12 @@ class Carver {
 };
 
 }  // namespace
+
+int32_t count_rows(std::span<const RowRun> runs) {
+  int32_t count = 0;
+  for (const RowRun& run : runs) count += run.count;
+  return count;
+}
 
 Layout lay_out(const ModelSpec& spec, const Backend* backend, DType dtype, void* base) {
   return Carver(spec, backend, dtype, base).carve();

@@ -21,14 +21,20 @@ struct RowRun {
   int32_t count = 0;
 };
 
+int32_t count_rows(std::span<const RowRun> runs);
+
 // A checkpoint's matrix, which fills some rows of a weight. The slots of one weight follow one another.
 struct MatrixSlot {
   std::string module;          // "model.layers.0.self_attn.q_proj"
   std::string name;            // of the plain tensor
   std::vector<int64_t> shape;  // of the plain tensor: [num_rows, inputs], unless transposed or a stack of experts
   Weight weight;
-  int32_t num_rows = 0;
-  std::vector<RowRun> runs;  // cover the stored rows in order; one slot of each weight has a run that starts at row 0
+  int32_t num_rows = 0;  // as stored, as are the next two
+  int32_t num_inputs = 0;
+  Quantization stored_quantization;
+  // Cover the stored rows that this rank holds, in order. One slot of each weight has a run that starts at row 0.
+  std::vector<RowRun> runs;
+  int32_t first_input = 0;  // the stored column at which the weight's begin
   bool transposed = false;
 
   // In the Layout's weights. Null for embeddings, the head and routers, which are never quantized or adapted.
@@ -44,7 +50,7 @@ struct VectorSlot {
   int32_t size = 0;
   float neutral = 0;  // the value in `data` with which it changes nothing
   float offset = 0;
-  std::vector<RowRun> runs;  // cover both sides
+  std::vector<RowRun> runs;  // cover `data`
 };
 
 // Values that come from the spec, and not from a tensor.

@@ -42,6 +42,7 @@ struct Weights {
   RopeTable rope;
   RopeTable local_rope;
   const float* slopes = nullptr;
+  Matrix zero_row;  // fp32; what a rank embeds for the tokens of the others in its stage
   std::vector<LayerWeights> layers;
   Norm final_norm;
   Weight head;                       // the token table, if tied

@@ -3,12 +3,14 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/dtype.h"
 #include "checkpoint/quantization_plan.h"
+#include "model/world.h"
 #include "ops/backend.h"
 #include "tessera/model_config.h"
 
@@ -91,6 +93,13 @@ struct ModelSpec : ModelConfig {
   int32_t pair_distance = 0;  // as in RopeStore
   // With long frequencies: a sequence of more tokens than this is `long_context` from its first. Otherwise 0.
   int32_t short_context = 0;
+
+  // A shard counts only its own layers, heads and feed-forward columns, but the whole vocabulary. See shard.h.
+  World world;
+  std::shared_ptr<const ModelSpec> whole;  // null unless this is a shard
+  int32_t first_layer = 0;                 // among the whole model's
+
+  const ModelSpec& whole_model() const { return whole ? *whole : *this; }
 };
 
 // Reads the folder's config.json. Throws an Error that names any setting that is wrong or not supported.

@@ -2,27 +2,19 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <numeric>
 #include <set>
 
 #include "base/format.h"
 #include "base/portable.h"
+#include "base/random.h"
 #include "checkpoint/stored_codes.h"
-#include "cpu/machine.h"
-#include "cpu/thread_pool.h"
 #include "model/family.h"
+#include "model/row_loader.h"
 
 namespace tessera {
 namespace {
-
-// How much of a file is in memory at once while it is packed or compared.
-constexpr int64_t chunk_bytes = int64_t{32} << 20;
-constexpr int32_t rows_per_task = 64;
-constexpr int max_unpacking_threads = 16;
-
-int32_t rows_per_chunk(int64_t row_bytes) {
-  return static_cast<int32_t>(round_up(ceil_div(chunk_bytes, row_bytes), rows_per_task));
-}
 
 std::string token_table_name(const TensorNames& names) {
   return format_text("{}{}.weight", names.prefix, names.token_table);
@@ -103,7 +95,7 @@ void check_tensors(const Checkpoint& checkpoint) {
       fail("{} stacks its quantized experts in {}, which is not supported. Use a checkpoint with a tensor for each.",
            source, slot.module);
     }
-    const StoredCodes checked(take, source, slot.module, format, slot.num_rows, slot.weight.num_inputs);
+    const StoredCodes checked(take, source, slot.module, format, slot.num_rows, slot.num_inputs);
     // AutoGPTQ saves a bias for every module, even in a model that has none.
     const StoredTensor* bias = checkpoint.find(slot.module + ".bias");
     if (bias != nullptr && is_all_zero(*bias)) used.insert(bias);
@@ -140,66 +132,33 @@ Layout allocate_weights(const ModelSpec& spec, Backend& backend, DType dtype) {
   return layout;
 }
 
-// Unpacks quantized modules for the back end, a chunk at a time and on several threads.
-class CodeLoader {
- public:
-  explicit CodeLoader(Backend& backend)
-      : backend_(backend), pool_(std::min(cpu::usable_cores(), max_unpacking_threads)) {}
-
-  void load(const StoredCodes& stored, const MatrixSlot& slot) {
-    // Modules that are joined read the same inputs, so they round and order them alike.
-    Projection& projection = *slot.projection;
-    if (slot.weight.quantization.input != InputCodes::none) {
-      projection.input_scale = std::max(projection.input_scale, stored.input_scale());
+RowLoader::Elements stored_elements(const StoredTensor& tensor, const MatrixSlot& slot) {
+  return [&](int64_t row, int64_t column, int32_t count, float* to) {
+    const DType dtype = *tensor.dtype;
+    if (!slot.transposed) {
+      return convert(&tensor.bytes[(row * slot.num_inputs + column) * size_of(dtype)], dtype, to, DType::fp32, count);
     }
-    if (&projection != projection_) {
-      projection_ = &projection;
-      input_order_ = stored.input_order();
-      if (!input_order_.empty()) upload(backend_, projection.input_order, input_order_);
-    } else if (stored.input_order() != input_order_) {
-      stored.refuse("with another act-order than the modules that share its inputs, which is not supported");
+    for (int32_t i = 0; i < count; ++i) {
+      convert(&tensor.bytes[((column + i) * slot.num_rows + row) * size_of(dtype)], dtype, to + i, DType::fp32, 1);
     }
+  };
+}
 
-    const int32_t step = rows_per_chunk(slot.weight.num_inputs);
-    const size_t row_bytes = stored.bytes().size() / slot.num_rows;
-    for (const RowRun& run : slot.runs) {
-      for (int32_t done = 0; done < run.count; done += step) {
-        const int32_t count = std::min(step, run.count - done);
-        backend_.pack_codes(slot.weight, run.row + done, unpack(stored, slot.weight, run.stored_row + done, count));
-        if (!stored.is_row_major()) continue;
-        Safetensors::release(stored.bytes().subspan((run.stored_row + done) * row_bytes, count * row_bytes));
-      }
-    }
-    Safetensors::release(stored.bytes());
-  }
+// What Backend::randomize would put in the whole model's weight, of which `whole` fills some rows.
+RowLoader::Elements random_elements(const MatrixSlot& whole, uint64_t seed, float deviation) {
+  return [&whole, seed, deviation](int32_t stored_row, int32_t column, int32_t count, float* to) {
+    const RowRun& run = *std::prev(std::ranges::upper_bound(whole.runs, stored_row, {}, &RowRun::stored_row));
+    const int32_t row = run.row + stored_row - run.stored_row;
+    for (int32_t i = 0; i < count; ++i) to[i] = random_weight(seed, row, column + i, deviation);
+  };
+}
 
- private:
-  HostCodes unpack(const StoredCodes& stored, const Weight& weight, int32_t first_row, int32_t num_rows) {
-    const int64_t num_groups = weight.quantization.num_groups(weight.num_inputs);
-    codes_.resize(std::max<size_t>(codes_.size(), int64_t{num_rows} * weight.num_inputs));
-    scales_.resize(num_rows * num_groups);
-    zero_points_.resize(scales_.size());
-    std::vector<std::string_view> complaints(ceil_div(num_rows, rows_per_task));
-    pool_.run(std::ssize(complaints), [&](int64_t task, int) {
-      const int64_t row = task * rows_per_task;
-      complaints[task] =
-          stored.read(first_row + row, std::min<int64_t>(rows_per_task, num_rows - row),
-                      {&codes_[row * weight.num_inputs], &scales_[row * num_groups], &zero_points_[row * num_groups]});
-    });
-    for (const std::string_view complaint : complaints) {
-      if (!complaint.empty()) stored.refuse(complaint);
-    }
-    return {codes_.data(), scales_.data(), weight.quantization.zero_points ? zero_points_.data() : nullptr, num_rows};
-  }
+// Those of the slot's rows that this rank holds, where `bytes` are those of all.
+int64_t held_bytes(const MatrixSlot& slot, std::span<const std::byte> bytes) {
+  return std::ssize(bytes) / slot.num_rows * count_rows(slot.runs);
+}
 
-  Backend& backend_;
-  cpu::ThreadPool pool_;
-  std::vector<uint8_t> codes_;
-  std::vector<float> scales_;
-  std::vector<int8_t> zero_points_;
-  const Projection* projection_ = nullptr;  // the newest, which has the input order below
-  std::vector<int32_t> input_order_;
-};
+bool begins_weight(const MatrixSlot& slot) { return std::ranges::count(slot.runs, 0, &RowRun::row) > 0; }
 
 }  // namespace
 
@@ -287,27 +246,28 @@ Layout load_vectors(const Checkpoint& checkpoint, Backend& backend, DType dtype)
 void load_plain_matrix(const Checkpoint& checkpoint, Backend& backend, const MatrixSlot& slot,
                        const std::function<void(int64_t bytes)>& on_read) {
   const StoredTensor& tensor = *checkpoint.find(slot.name);
-  const auto finish = [&](std::span<const std::byte> bytes) {
-    Safetensors::release(bytes);
-    if (on_read) on_read(std::ssize(bytes));
-  };
   const int64_t element_bytes = size_of(*tensor.dtype);
   if (slot.transposed) {
     for (const RowRun& run : slot.runs) {
+      const int64_t first = int64_t{slot.first_input} * slot.num_rows + run.stored_row;
       backend.pack_rows(slot.weight, run.row,
-                        {&tensor.bytes[run.stored_row * element_bytes], *tensor.dtype, run.count, 1, slot.num_rows});
+                        {&tensor.bytes[first * element_bytes], *tensor.dtype, run.count, 1, slot.num_rows});
     }
-    return finish(tensor.bytes);
+    Safetensors::release(tensor.bytes);
+    if (on_read) on_read(held_bytes(slot, tensor.bytes));
+    return;
   }
-  const int64_t row_bytes = slot.weight.num_inputs * element_bytes;
+  const int64_t row_bytes = slot.num_inputs * element_bytes;
   const int32_t step = rows_per_chunk(row_bytes);
   for (const RowRun& run : slot.runs) {
     for (int32_t done = 0; done < run.count; done += step) {
       const int32_t count = std::min(step, run.count - done);
       const std::span<const std::byte> bytes =
           tensor.bytes.subspan((run.stored_row + done) * row_bytes, count * row_bytes);
-      backend.pack_rows(slot.weight, run.row + done, {bytes.data(), *tensor.dtype, count, slot.weight.num_inputs});
-      finish(bytes);
+      backend.pack_rows(slot.weight, run.row + done,
+                        {&bytes[slot.first_input * element_bytes], *tensor.dtype, count, slot.num_inputs});
+      Safetensors::release(bytes);
+      if (on_read) on_read(std::ssize(bytes));
     }
   }
 }
@@ -320,9 +280,9 @@ Weights load_weights(const Checkpoint& checkpoint, Backend& backend, DType dtype
   for (const MatrixSlot& slot : layout.matrices) {
     std::optional<StoredCodes>& codes = stored.emplace_back();
     if (const ModuleFormat format = format_of(checkpoint.spec, slot); format.storage != Storage::plain) {
-      codes.emplace(find, checkpoint.source, slot.module, format, slot.num_rows, slot.weight.num_inputs);
+      codes.emplace(find, checkpoint.source, slot.module, format, slot.num_rows, slot.num_inputs);
     }
-    total_bytes += std::ssize(codes ? codes->bytes() : find(slot.name)->bytes);
+    total_bytes += held_bytes(slot, codes ? codes->bytes() : find(slot.name)->bytes);
   }
 
   int64_t done_bytes = 0;
@@ -330,15 +290,22 @@ Weights load_weights(const Checkpoint& checkpoint, Backend& backend, DType dtype
     done_bytes += bytes;
     if (progress) progress("weights", done_bytes, total_bytes);
   };
-  std::optional<CodeLoader> loader;
+  std::optional<RowLoader> loader;
   for (size_t index = 0; index < stored.size(); ++index) {
-    if (stored[index]) {
-      if (!loader) loader.emplace(backend);
-      loader->load(*stored[index], layout.matrices[index]);
-      advance(std::ssize(stored[index]->bytes()));
-    } else {
-      load_plain_matrix(checkpoint, backend, layout.matrices[index], advance);
+    const MatrixSlot& slot = layout.matrices[index];
+    if (!stored[index] && !rounds_across_shards(slot)) {
+      load_plain_matrix(checkpoint, backend, slot, advance);
+      continue;
     }
+    if (!loader) loader.emplace(backend);
+    const std::span<const std::byte> bytes = stored[index] ? stored[index]->bytes() : find(slot.name)->bytes;
+    if (stored[index]) {
+      loader->load_codes(*stored[index], slot);
+    } else {
+      loader->load_elements(stored_elements(*find(slot.name), slot), slot);
+    }
+    Safetensors::release(bytes);
+    advance(held_bytes(slot, bytes));
   }
   return std::move(layout.weights);
 }
@@ -348,17 +315,30 @@ Weights random_weights(const ModelSpec& spec, Backend& backend, DType dtype) {
   constexpr float largest_input = 8;  // with static scales
   Layout layout = allocate_weights(spec, backend, dtype);
   for (const VectorSlot& slot : layout.vectors) upload(backend, slot.data, std::vector(slot.size, slot.neutral));
-  uint64_t seed = 0;
+
+  // A shard has the values of the whole model, whose weights are seeded in order.
+  const Layout whole = lay_out(spec.whole_model());
+  std::map<std::string_view, std::pair<const MatrixSlot*, uint64_t>> seeded;
+  uint64_t num_weights = 0;
+  for (const MatrixSlot& slot : whole.matrices) {
+    num_weights += begins_weight(slot) ? 1 : 0;
+    seeded[slot.name] = {&slot, num_weights - 1};
+  }
+  std::optional<RowLoader> loader;
+  if (spec.world.tp > 1) loader.emplace(backend);
+
   for (const MatrixSlot& slot : layout.matrices) {
-    if (std::ranges::count(slot.runs, 0, &RowRun::row) == 0) continue;
-    backend.randomize(slot.weight, seed++, deviation);
+    const auto [whole_slot, seed] = seeded.at(slot.name);
+    if (loader) loader->load_elements(random_elements(*whole_slot, seed, deviation), slot);
+    if (!begins_weight(slot)) continue;
+    if (!loader) backend.randomize(slot.weight, seed, deviation);
     const ModuleFormat format = format_of(spec, slot);
     if (format.static_inputs && format.quantization.input != InputCodes::none) {
       slot.projection->input_scale = symmetric_scale(largest_input, format.quantization.input == InputCodes::fp8);
     }
     if (format.ordered) {
       std::vector<int32_t> order(slot.weight.num_inputs);
-      std::iota(order.rbegin(), order.rend(), 0);
+      std::iota(order.rbegin(), order.rend(), slot.num_inputs - slot.first_input - slot.weight.num_inputs);
       upload(backend, slot.projection->input_order, order);
     }
   }

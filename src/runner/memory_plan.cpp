@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <span>
 
 #include "base/format.h"
 #include "runner/step_memory.h"
@@ -23,8 +24,9 @@ int64_t usable_bytes(const DeviceInfo& device) {
 }
 
 // Splits the layers of each window into groups of one size, so that any page can serve any group. Larger groups mean
-// shorter page tables, and are worth leaving up to an eighth of a window's places empty.
-void group_layers(const std::vector<int32_t>& layer_windows, MemoryPlan& plan) {
+// shorter page tables, and are worth leaving up to an eighth of a window's places empty. All stages of a pipeline have
+// the whole model's groups, and deal their own layers out among them.
+void group_layers(std::span<const int32_t> layer_windows, const ModelSpec& spec, MemoryPlan& plan) {
   std::map<int32_t, int32_t> counts;
   for (const int32_t window : layer_windows) ++counts[window];
   auto size = static_cast<int32_t>(layer_windows.size());
@@ -33,16 +35,16 @@ void group_layers(const std::vector<int32_t>& layer_windows, MemoryPlan& plan) {
   };
   while (std::ranges::any_of(counts, wastes_much)) --size;
 
-  plan.layers_per_group = size;
   plan.group_windows.clear();
-  std::map<int32_t, int32_t> next_place;
+  std::map<int32_t, int32_t> first_group, num_dealt;
   for (const auto& [window, count] : counts) {
-    next_place[window] = size * static_cast<int32_t>(plan.group_windows.size());
+    first_group[window] = static_cast<int32_t>(plan.group_windows.size());
     plan.group_windows.insert(plan.group_windows.end(), ceil_div(count, size), window);
   }
-  for (const int32_t window : layer_windows) {
-    const int32_t place = next_place[window]++;
-    plan.layer_places.push_back({.group = place / size, .index = place % size});
+  for (const int32_t window : layer_windows.subspan(spec.first_layer, spec.num_layers)) {
+    const int32_t place = num_dealt[window]++, num_groups = ceil_div(counts[window], size);
+    plan.layer_places.push_back({.group = first_group[window] + place % num_groups, .index = place / num_groups});
+    plan.layers_per_group = std::max(plan.layers_per_group, place / num_groups + 1);
   }
 }
 
@@ -52,9 +54,10 @@ class Planner {
   Planner(const ModelSpec& spec, const Backend& backend, const MemoryOptions& options, bool is_draft = false)
       : spec_(spec), backend_(backend), options_(options) {
     base_.device = backend.info();
+    base_.device.free_bytes = options.free_bytes.value_or(base_.device.free_bytes);
     base_.dtype = options.dtype;
     base_.deterministic = options.deterministic;
-    base_.kv_dtype = options.kv_dtype.value_or(backend.activation_dtype(options.dtype));
+    base_.kv_dtype = options.kv_dtype.value_or(options.dtype);
     base_.page_size = options.page_size;
     base_.max_adapter_rank = options.max_adapter_rank;
     base_.weight_bytes = weights_bytes(spec, backend, options.dtype);
@@ -63,11 +66,11 @@ class Planner {
     base_.budget_bytes = std::min(static_cast<int64_t>(share_bytes), usable_bytes(base_.device));
 
     std::vector<int32_t> windows;
-    windows.reserve(spec.layers.size());
-    for (const LayerSpec& layer : spec.layers) {
+    windows.reserve(spec.whole_model().layers.size());
+    for (const LayerSpec& layer : spec.whole_model().layers) {
       windows.push_back(!is_draft && layer.window < options.max_context.value_or(spec.max_context) ? layer.window : 0);
     }
-    group_layers(windows, base_);
+    group_layers(windows, spec, base_);
     layout_ = base_.layout();
     if (options.draft == nullptr) return;
     const MemoryOptions of_draft{.dtype = options.dtype,
@@ -89,6 +92,7 @@ class Planner {
     const bool is_free = !options_.max_context && !options_.kv_tokens;
     int32_t shortest = is_free ? std::min(longest, std::max(options_.page_size, 2)) : longest;
     check_indices(longest);
+    if (options_.shared_context) shortest = longest = *options_.shared_context;
 
     MemoryPlan best = least_for(shortest);
     if (!is_affordable(best)) {
@@ -104,7 +108,11 @@ class Planner {
       }
     }
     best = least_for(shortest);
-    if (!options_.kv_tokens) grow_cache(best);
+    if (options_.shared_pages) {
+      set_pages(best, *options_.shared_pages);
+    } else if (!options_.kv_tokens) {
+      grow_cache(best);
+    }
     return best;
   }
 
@@ -175,8 +183,9 @@ class Planner {
   const char* way_out(const MemoryPlan& plan) const {
     if (plan.weight_bytes > plan.budget_bytes) {
       if (plan.total_bytes() <= usable_bytes(plan.device)) return "Raise --memory-fraction.";
-      return plan.dtype == DType::fp32 ? "Use --dtype bf16, a smaller model or a device with more free memory."
-                                       : "Use --quantize, a smaller model or a device with more free memory.";
+      return plan.dtype == DType::fp32
+                 ? "Use --dtype bf16, a smaller model or a device with more free memory."
+                 : "Use --quantize, a smaller model or a device with more free memory, or divide it with --tp or --pp.";
     }
     const int64_t extra_bytes = plan.adapter_bytes + (plan.draft ? plan.draft->weight_bytes : 0);
     if (plan.weight_bytes + extra_bytes > plan.budget_bytes) return "Use fewer adapters or a smaller --draft.";

@@ -22,12 +22,16 @@ struct MemoryOptions {
   double memory_fraction = 0.9;
   std::optional<int32_t> max_context;  // unset: the longest that fits
   std::optional<int64_t> kv_tokens;    // unset: chosen for the device
-  std::optional<DType> kv_dtype;       // fp8 or int8; unset: that of the activations
+  std::optional<DType> kv_dtype;       // fp8 or int8; unset: the model's type
   int32_t max_speculative_tokens = 0;  // in a step that checks drafts; there are at least as many rows of logits
   int64_t adapter_bytes = 0;
   int32_t max_adapter_rank = 0;
   const ModelSpec* draft = nullptr;  // a second model, whose cache holds as many tokens
   bool deterministic = false;
+  // For one of several ranks: its share of the device, and what all of them can afford.
+  std::optional<int64_t> free_bytes;
+  std::optional<int32_t> shared_context;
+  std::optional<int32_t> shared_pages;
 };
 
 // Which part of which group's pages holds a layer's keys and values.
@@ -55,6 +59,7 @@ struct MemoryPlan {
   int64_t kv_bytes = 0;
   int64_t adapter_bytes = 0;
   std::shared_ptr<const MemoryPlan> draft;  // of the draft model, if there is one
+  std::vector<MemoryPlan> ranks;            // with several, rank 0's plan holds those of all
 
   // Empty if the plan fits. Otherwise a message for the user, and the sizes are those of the least that was asked for.
   std::string shortfall;

@@ -33,6 +33,7 @@ Runner::Runner(Backend& backend, const ModelSpec& spec, const Weights& weights, 
       kv_memory_(backend.allocate(memory.kv_bytes)) {
   Workspace pieces(workspace_.get());
   step_ = carve_step_memory(pieces, spec, backend, memory);
+  step_.activations.exchange.collectives = options.collectives;
   backend.configure(workload_of(spec, memory), step_.scratch);
 
   for (const auto& [group, index] : memory.layer_places) {
@@ -83,6 +84,12 @@ void Runner::launch_forward(const StepPlan& plan) {
 }
 
 void Runner::launch_sampling(const StepPlan& plan, const RowEdits& edits, std::span<const Judgement> judgements) {
+  if (spec_.world.is_last_stage()) sample(plan, edits, judgements);
+  backend_.mark(next_slot());
+  ++num_launched_;
+}
+
+void Runner::sample(const StepPlan& plan, const RowEdits& edits, std::span<const Judgement> judgements) {
   Staging& staging = staging_[next_slot()];
   for (const int32_t row : plan.wanted_logits) staging.raw.logits.push_back(download_logits(row));
   if (!plan.samples.empty()) {
@@ -108,8 +115,6 @@ void Runner::launch_sampling(const StepPlan& plan, const RowEdits& edits, std::s
   if (staging.num_candidates > 0) {
     backend_.download(staging.candidates.get(), step_.candidates, bytes_of<Candidate>(staging.num_candidates));
   }
-  backend_.mark(next_slot());
-  ++num_launched_;
 }
 
 // These are rare, so they have no staging memory and may wait for the forward pass.
@@ -167,6 +172,7 @@ std::vector<float> Runner::download_logits(int32_t row) {
 StepResult Runner::wait() {
   const int slot = static_cast<int>(num_finished_++ % max_outstanding);
   backend_.wait(slot);
+  if (!spec_.world.is_last_stage()) return {};
   Staging& staging = staging_[slot];
   const auto* tokens = reinterpret_cast<const int32_t*>(staging.sampled.get());
   const auto* scores = reinterpret_cast<const TokenScores*>(staging.scores.get());

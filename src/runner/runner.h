@@ -10,7 +10,7 @@
 #include "runner/edit_uploader.h"
 #include "runner/memory_plan.h"
 #include "runner/step_memory.h"
-#include "schedule/step.h"
+#include "runner/step_runner.h"
 
 namespace tessera {
 
@@ -18,9 +18,11 @@ struct RunnerOptions {
   std::optional<int32_t> num_token_ids;  // ids from here on are never sampled
   bool graphs = true;                    // small steps are padded alike with and without
   const Adapters* adapters = nullptr;    // optional; they must outlive the runner
+  Collectives* collectives = nullptr;    // for a shard; likewise
 };
 
-class Runner {
+// In a pipeline, only the last stage samples, and the results of the others are empty.
+class Runner final : public StepRunner {
  public:
   static constexpr int max_outstanding = 4;
   static_assert(max_outstanding < Backend::num_markers);
@@ -29,17 +31,14 @@ class Runner {
   Runner(Backend& backend, const ModelSpec& spec, const Weights& weights, const MemoryPlan& memory,
          const RunnerOptions& options = {});
 
-  // Enqueues a step that is not empty and keeps to the memory plan's limits. Rows are below `limits.max_slices`.
-  void launch(const StepPlan& plan);
-  // The same in two halves, so that edits can be made from earlier steps' tokens while the forward pass runs. Only
-  // `wait` may come between them, and the step is outstanding from the second on.
-  void launch_forward(const StepPlan& plan);
-  void launch_sampling(const StepPlan& plan, const RowEdits& edits, std::span<const Judgement> judgements = {});
-  // Blocks until the oldest outstanding step is done.
-  StepResult wait();
+  void launch(const StepPlan& plan) override;
+  void launch_forward(const StepPlan& plan) override;
+  void launch_sampling(const StepPlan& plan, const RowEdits& edits,
+                       std::span<const Judgement> judgements = {}) override;
+  StepResult wait() override;
   // Ids from here on are never sampled, or listed as alternatives.
   int32_t num_token_ids() const { return num_token_ids_; }
-  int num_outstanding() const { return static_cast<int>(num_launched_ - num_finished_); }
+  int num_outstanding() const override { return static_cast<int>(num_launched_ - num_finished_); }
 
   // The logits of the step launched last, [its samples, vocab_size], unless it scored a prompt. Blocks; for tests
   // and tools.
@@ -62,6 +61,7 @@ class Runner {
 
   int next_slot() const { return static_cast<int>(num_launched_ % max_outstanding); }
   void upload(const StepPlan& plan, const StepShape& shape, Staging& staging);
+  void sample(const StepPlan& plan, const RowEdits& edits, std::span<const Judgement> judgements);
   void upload_judgements(const StepPlan& plan, std::span<const Judgement> judgements);
   void score_samples(const StepPlan& plan, const RowEdits& edits);
   void score_prompts(const StepPlan& plan, Staging& staging);

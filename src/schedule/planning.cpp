@@ -104,6 +104,7 @@ bool Scheduler::continue_running(OutstandingStep& step) {
 bool Scheduler::is_ready(const Sequence& sequence) const {
   if (sequence.is_held()) return false;
   if (sequence.num_pending == 0) return true;
+  if (options_.num_stages > 1) return false;
   const bool has_drafts_in_flight = sequence.num_computed >= sequence.length();
   return !sequence.is_ending() && !sequence.is_beam() && !has_drafts_in_flight &&
          needs_long(sequence) == sequence.is_long;
@@ -277,7 +278,13 @@ void Scheduler::add_prompt_scoring(Sequence& sequence, const Slice& slice, Outst
   }
 }
 
-bool Scheduler::has_budget() const { return std::ssize(plan_.tokens) < options_.limits.max_tokens; }
+bool Scheduler::has_budget() const {
+  const StepLimits& limits = options_.limits;
+  if (std::ssize(plan_.tokens) >= limits.max_tokens) return false;
+  if (options_.num_stages == 1) return true;
+  const auto num_sequences = std::min<int64_t>(std::ssize(running_) + std::ssize(waiting_), limits.max_slices);
+  return std::ssize(plan_.slices) * options_.num_stages < num_sequences;
+}
 
 // The pages that it may soon ask for. A sequence's very last token is sampled, but never computed.
 int32_t Scheduler::growth_of(const Sequence& sequence) const {

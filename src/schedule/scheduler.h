@@ -23,6 +23,9 @@ struct SchedulerOptions {
   // All of a prompt's tokens but the last are `prefix_keys`. Prompts must then fit a step, no group may have a window,
   // and the prefix cache must be off.
   bool two_positions = false;
+  // Of a pipeline. Only its last stage knows a sampled token, so a sequence sits out until that is committed, and each
+  // plan takes only its share of the sequences.
+  int32_t num_stages = 1;
   uint64_t hash_mask = ~uint64_t{0};  // see PagePool
 };
 

@@ -103,6 +103,7 @@ class Simulation {
     options.num_pages = std::max(options.limits.max_slices * options.layout.num_groups(),
                                  one_in(3) ? one_sequence : between(1, 3) * one_sequence);
     if (one_in(3)) options.hash_mask = 7;
+    if (one_in(4)) options.num_stages = plans_outstanding_;
     return options;
   }
 

@@ -6,6 +6,7 @@
 #include <deque>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "schedule/fake_runner.h"
 
@@ -70,6 +71,27 @@ struct Rig {
   std::map<SequenceId, SequenceEvent> last;
   SequenceId next_id = 100;
 };
+
+TEST(Scheduler, APipelineHasAStepInEachStageOverDisjointSequences) {
+  SchedulerOptions options = pages_of_four(32, 32, 6);
+  options.num_stages = 3;
+  Rig rig(options);
+  for (SequenceId id = 0; id < 6; ++id) rig.scheduler.add(id, {static_cast<int32_t>(id), 7}, {.max_tokens = 5});
+  for (int round = 0; round < 5; ++round) {
+    std::set<int32_t> rows;
+    for (int stage = 0; stage < 3; ++stage) {
+      if (round > 0) rig.retire();
+      const StepPlan plan = rig.launch();
+      EXPECT_EQ(plan.slices.size(), 2u);
+      EXPECT_EQ(std::ranges::count(plan.tokens, pending_token), 0);
+      for (const Slice& slice : plan.slices) rows.insert(slice.row);
+    }
+    EXPECT_EQ(rows.size(), 6u);
+    EXPECT_TRUE(rig.launch().empty());
+  }
+  while (!rig.results.empty()) rig.retire();
+  for (SequenceId id = 0; id < 6; ++id) EXPECT_EQ(rig.output[id], alone({static_cast<int32_t>(id), 7}, 5));
+}
 
 TEST(Scheduler, DecodesGoFirstAndAPromptIsChunkedIntoWhatIsLeft) {
   Rig rig(pages_of_four(16, 8));
