@@ -7,6 +7,7 @@
 #include <map>
 
 #include "base/format.h"
+#include "cuda/all_reduce.h"
 #include "cuda/kernels.h"
 #include "cuda/packed_weight.h"
 #include "cuda/stream.h"
@@ -44,6 +45,11 @@ class CudaBackend final : public Backend {
         queue_(native_handle(stream), describe_chip(index_)) {}
 
   const Stream& stream() const override { return stream_; }
+
+  Queue& queue() {
+    select();
+    return queue_;
+  }
 
   DeviceInfo info() const override {
     size_t free_bytes = 0, total_bytes = 0;
@@ -200,11 +206,6 @@ class CudaBackend final : public Backend {
   // CUDA's current device belongs to the calling thread, and any thread may call.
   void select() const { check(cudaSetDevice(index_), "running"); }
 
-  Queue& queue() {
-    select();
-    return queue_;
-  }
-
   GraphInstance capture(const std::function<void()>& enqueue) {
     const char* doing = "recording a graph";
     check(cudaStreamBeginCapture(queue().stream(), cudaStreamCaptureModeThreadLocal), doing);
@@ -238,6 +239,9 @@ class CudaBackend final : public Backend {
 };
 
 }  // namespace
+
+Queue& queue_of(Backend& backend) { return dynamic_cast<CudaBackend&>(backend).queue(); }
+
 }  // namespace cuda
 
 std::unique_ptr<Backend> make_cuda_backend(int device_index) {
