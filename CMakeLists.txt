@@ -14,7 +14,7 @@ if(TESSERA_CUDA)
 endif()
 
 # Each layer may use only those before it.
-set(layers base text grammar checkpoint ops cpu cuda model schedule runner engine calibrate protocol api server cli)
+set(layers base text grammar checkpoint ops cpu cuda model schedule runner ranks engine calibrate protocol api server cli)
 foreach(layer IN LISTS layers)
   add_subdirectory(src/${layer})
 endforeach()

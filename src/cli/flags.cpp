@@ -118,10 +118,6 @@ AdapterOption adapter(std::string_view text) {
   return {std::string(text.substr(0, mark)), std::string(text.substr(mark + 1))};
 }
 
-void check_one_gpu(const std::string& text) {
-  if (positive(text) != 1) fail("this version of Tessera runs on one GPU; give 1");
-}
-
 }  // namespace
 
 Flags engine_flags(EngineOptions& options) {
@@ -159,7 +155,11 @@ Flags engine_flags(EngineOptions& options) {
       {"--no-cuda-graphs", nullptr, "Launch each kernel by itself", set_to(options.cuda_graphs, false)},
       {"--random-weights", nullptr, "Use seeded weights, made from config.json alone",
        set_to(options.random_weights, true)},
-      {"--tp,--tensor-parallel-size", "N", "GPUs to use; only 1 is supported", check_one_gpu},
+      {"--tp,--tensor-parallel-size", "N", "Ranks that share each layer; default: 1", into(options.tp, positive)},
+      {"--pp,--pipeline-parallel-size", "N", "Stages of consecutive layers, each of --tp ranks; default: 1",
+       into(options.pp, positive)},
+      {"--devices", "N,...", "The GPU of each rank on a machine; default: 0,1,...",
+       list_into(options.devices, not_negative)},
   };
 }
 

@@ -5,11 +5,34 @@
 #include "cli/commands.h"
 #include "cli/file.h"
 #include "cli/loading.h"
+#include "model/shard.h"
 #include "model/spec.h"
 #include "model/weights.h"
 
 namespace tessera::cli {
 namespace {
+
+Json describe_rank(const ModelSpec& shard, const MemoryPlan& plan) {
+  return {
+      {"rank", shard.world.rank},          {"first_layer", shard.first_layer},        {"num_layers", shard.num_layers},
+      {"weight_bytes", plan.weight_bytes}, {"workspace_bytes", plan.workspace_bytes}, {"kv_bytes", plan.kv_bytes},
+      {"total_bytes", plan.total_bytes()}, {"budget_bytes", plan.budget_bytes}};
+}
+
+// With several ranks, the sizes at the top are their sums.
+void add_ranks(const ModelSpec& spec, const MemoryPlan& plan, const EngineOptions& options, Json& facts) {
+  facts["tp"] = options.tp;
+  facts["pp"] = options.pp;
+  for (int32_t rank = 0; rank < std::ssize(plan.ranks); ++rank) {
+    const Json own = describe_rank(shard_of(spec, {options.tp, options.pp, rank}), plan.ranks[rank]);
+    facts["ranks"].push_back(own);
+    if (rank == 0) continue;
+    facts["adapter_bytes"] = facts["adapter_bytes"].get<int64_t>() + plan.ranks[rank].adapter_bytes;
+    for (const auto& [name, value] : own.items()) {
+      if (name.ends_with("_bytes")) facts[name] = facts[name].get<int64_t>() + value.get<int64_t>();
+    }
+  }
+}
 
 Json describe(const ModelSpec& spec, const MemoryPlan& plan, const EngineOptions& options) {
   Json facts = {
@@ -48,16 +71,32 @@ Json describe(const ModelSpec& spec, const MemoryPlan& plan, const EngineOptions
   for (const AdapterOption& adapter : options.adapters) facts["adapters"].push_back(adapter.name);
   if (!spec.notice.empty()) facts["notice"] = spec.notice;
   if (!plan.fits()) facts["shortfall"] = plan.shortfall;
+  if (!plan.ranks.empty()) add_ranks(spec, plan, options, facts);
   return facts;
+}
+
+std::string text_of(const std::string& name, const Json& value) {
+  if (name.ends_with("_bytes")) return format_bytes(value.get<uint64_t>());
+  return value.is_string() ? value.get<std::string>() : value.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+// A line for each, under a line of headings.
+std::string ranks_as_table(const Json& ranks) {
+  std::string table;
+  for (const auto& [name, value] : ranks.front().items()) table += "  " + name;
+  table = '\n' + table.substr(2) + '\n';
+  for (const Json& rank : ranks) {
+    std::string line;
+    for (const auto& [name, value] : rank.items()) line += format_text("  {:>{}}", text_of(name, value), name.size());
+    table += line.substr(2) + '\n';
+  }
+  return table;
 }
 
 std::string as_table(const Json& facts) {
   std::string table;
   for (const auto& [name, value] : facts.items()) {
-    std::string text =
-        value.is_string() ? value.get<std::string>() : value.dump(-1, ' ', false, Json::error_handler_t::replace);
-    if (name.ends_with("_bytes")) text = format_bytes(value.get<uint64_t>());
-    table += format_text("{:21}{}\n", name, text);
+    table += name == "ranks" ? ranks_as_table(value) : format_text("{:21}{}\n", name, text_of(name, value));
   }
   return table;
 }

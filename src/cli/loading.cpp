@@ -1,5 +1,8 @@
 #include "cli/loading.h"
 
+#include <cstdlib>
+#include <thread>
+
 #include "base/format.h"
 #include "cli/console.h"
 #include "engine/loading.h"
@@ -12,6 +15,14 @@ EngineOptions on_console(EngineOptions options) {
   options.on_load_progress = [bar = std::make_shared<ProgressBar>()](std::string_view what, int64_t done_bytes,
                                                                      int64_t total_bytes) {
     bar->update(what == "weights" ? "Loading weights" : format_text("Downloading {}", what), done_bytes, total_bytes);
+  };
+  // Open requests fail at once, and a command then ends by itself, unless it is waiting for input or for a device.
+  options.on_lost_rank = [](const std::string& reason) {
+    std::thread([reason] {
+      std::this_thread::sleep_for(std::chrono::seconds(3));
+      print_error(reason);
+      std::_Exit(EXIT_FAILURE);
+    }).detach();
   };
   return options;
 }

@@ -9,6 +9,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/flags.h"
+#include "engine/ranks.h"
 #include "engine/setup.h"
 
 namespace tessera::cli {
@@ -51,10 +52,7 @@ void refuse(CLI::App& command, std::initializer_list<const char*> names) {
   }
 }
 
-void add_engine_flags(CLI::App& command, EngineOptions& options) {
-  add(command, "Engine", engine_flags(options));
-  refuse(command, {"--pp", "--devices"});
-}
+void add_engine_flags(CLI::App& command, EngineOptions& options) { add(command, "Engine", engine_flags(options)); }
 
 void add_answer_flags(CLI::App& command, AnswerArguments& arguments) {
   add(command, "Answer", answer_flags(arguments));
@@ -68,7 +66,7 @@ class CommandLine {
 
   // Throws CLI::ParseError for a bad command line, and for one that only asks for help or the version.
   void parse(int argc, char** argv);
-  int execute() const { return action_(); }
+  int execute() const;
   const CLI::App& app() const { return app_; }
 
  private:
@@ -132,6 +130,12 @@ void CommandLine::parse(int argc, char** argv) {
   } catch (const Error& error) {
     throw CLI::ValidationError(error.what());
   }
+}
+
+// Under a launcher every rank has the same command line, and rank 0 alone reads input and writes results.
+int CommandLine::execute() const {
+  if (!app_.got_subcommand("info")) follow_unless_first(model_.engine);
+  return action_();
 }
 
 void CommandLine::check_arguments() {
@@ -209,6 +213,8 @@ void CommandLine::add_batch() {
 }
 
 void CommandLine::add_serve() {
+  // mpirun kills its ranks a second after it signals them, as it also does when one is lost.
+  if (std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr) serve_.drain_timeout = std::chrono::milliseconds(300);
   CLI::App& command = add_command("serve", "Serve OpenAI's API over HTTP", [this] { return serve(model_, serve_); });
   add(command, "Options", {template_flag(), tool_format_flag()});
   add(command, "Server", server_flags(serve_));
@@ -257,6 +263,9 @@ void CommandLine::add_quantize() {
 }
 
 int parse_and_execute(int argc, char** argv) {
+  if (const auto rank = launched_rank(); rank && argc == 2 && argv[1] == rank_command) {
+    *rank == 0 ? lend_rank() : follow();
+  }
   CommandLine line;
   try {
     line.parse(argc, argv);

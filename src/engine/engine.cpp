@@ -11,6 +11,7 @@
 #include "engine/generation_state.h"
 #include "engine/loading.h"
 #include "engine/prompt_tables.h"
+#include "engine/ranks.h"
 #include "engine/request_checks.h"
 #include "engine/setup.h"
 #include "engine/step_loop.h"
@@ -25,36 +26,6 @@ uint64_t entropy() {
   std::random_device device;
   return std::uniform_int_distribution<uint64_t>()(device);
 }
-
-// Each member uses those before it.
-struct LoadedModel {
-  void load(const ModelFiles& files, const MemoryPlan& plan, const EngineOptions& options, const Progress& progress,
-            std::optional<int32_t> num_token_ids) {
-    spec = files.spec;
-    memory = plan;
-    weights = files.checkpoint ? load_weights(*files.checkpoint, *backend, plan.dtype, progress)
-                               : random_weights(spec, *backend, plan.dtype);
-    if (!files.adapters.empty()) adapters = load_adapters(spec, files.adapters, *backend, plan.dtype);
-    runner.emplace(*backend, spec, weights, memory,
-                   RunnerOptions{.num_token_ids = num_token_ids, .graphs = options.cuda_graphs, .adapters = &adapters});
-  }
-
-  SchedulerOptions scheduler_options(const EngineOptions& options) const {
-    return {.limits = memory.limits,
-            .layout = memory.layout(),
-            .num_pages = memory.num_pages,
-            .prefix_cache = options.prefix_cache && !spec.two_positions,
-            .short_context = spec.short_context,
-            .two_positions = spec.two_positions};
-  }
-
-  std::unique_ptr<Backend> backend;
-  ModelSpec spec;
-  MemoryPlan memory;
-  Weights weights;
-  Adapters adapters;
-  std::optional<Runner> runner;
-};
 
 }  // namespace
 
@@ -94,6 +65,7 @@ struct Engine::State {
   EngineOptions options;
   std::vector<int32_t> end_tokens;
   LoadedModel model;
+  std::optional<Ranks> ranks;
   LoadedModel draft;  // on a back end of its own, for its own scratch memory and graphs
   std::optional<DraftModel> draft_model;
   std::vector<std::string> adapter_names;
@@ -143,11 +115,19 @@ Engine::Engine(const std::filesystem::path& model_folder, const EngineOptions& o
     : state_(std::make_unique<State>()) {
   check_options(options);
   LoadedModel& model = state_->model;
-  model.backend = given_backend ? std::move(given_backend) : make_backend(options);
-  const EngineFiles files = open_models(model_folder, options, !options.random_weights);
-  const MemoryPlan plan = plan_memory(files, *model.backend, options);
-  if (!plan.fits()) throw Error(plan.shortfall);
-  model.load(files.model, plan, options, options.on_load_progress, options.num_token_ids);
+  follow_unless_first(options);
+  const bool is_alone = options.tp * options.pp == 1;
+  if (given_backend && !is_alone) fail("with tp or pp, each rank makes its own stream. Leave the stream out.");
+  if (is_alone) model.backend = given_backend ? std::move(given_backend) : make_backend(options);
+  EngineFiles files = open_models(model_folder, options, !options.random_weights);
+  if (is_alone) {
+    const MemoryPlan plan = plan_memory(files, *model.backend, options);
+    if (!plan.fits()) throw Error(plan.shortfall);
+    model.load(files.model, plan, options, options.on_load_progress, options.num_token_ids);
+  } else {
+    state_->ranks.emplace(model_folder, files, options, model);
+  }
+  const MemoryPlan& plan = model.memory;
   const int32_t num_token_ids = model.runner->num_token_ids();
 
   if (files.draft) {
@@ -172,15 +152,18 @@ Engine::Engine(const std::filesystem::path& model_folder, const EngineOptions& o
                                        .vocab_size = model.spec.vocab_size,
                                        .num_token_ids = num_token_ids};
   state_->loop.emplace(
-      *model.runner,
+      is_alone ? *model.runner : state_->ranks->runner(),
       StepLoopOptions{.scheduler = model.scheduler_options(options),
                       .decoder = {speculation, options.mask_patience},
-                      .plans_outstanding = options.plans_outstanding.value_or(plan.device.is_gpu ? 2 : 1),
+                      .plans_outstanding = options.plans_outstanding.value_or(options.pp > 1       ? options.pp
+                                                                              : plan.device.is_gpu ? 2
+                                                                                                   : 1),
                       .on_step = options.on_step});
 }
 
 Engine::Engine(const std::string& model, const EngineOptions& options) {
   check_options(options);
+  follow_unless_first(options);
   const std::filesystem::path folder = loading::fetch(model, {.weights = false}, options);
   read_model_spec(folder, {options.quantize, options.group_size});  // a folder that is no model is reported as such
   std::vector<int32_t> end_tokens = read_generation_config(folder).end_tokens;
@@ -206,7 +189,7 @@ const EngineOptions& Engine::options() const { return state_->options; }
 
 const std::vector<int32_t>& Engine::end_tokens() const { return state_->end_tokens; }
 
-const ModelSpec& Engine::spec() const { return state_->model.spec; }
+const ModelSpec& Engine::spec() const { return state_->model.spec.whole_model(); }
 
 const MemoryPlan& Engine::memory_plan() const { return state_->model.memory; }
 
@@ -260,6 +243,9 @@ MemoryCounters Engine::memory() const {
   return total;
 }
 
-void Engine::check_health() const { state_->loop->check_health(); }
+void Engine::check_health() const {
+  state_->loop->check_health();
+  if (state_->ranks) state_->ranks->check();
+}
 
 }  // namespace tessera

@@ -46,6 +46,10 @@ void announce(const ModelSpec& spec, const MemoryPlan& plan, bool has_kv_scales,
              format_text("Running on {} in {}{}, with a context of {} tokens{}", plan.device.name, name_of(plan.dtype),
                          options.random_weights ? " with random weights" : "", context,
                          context < spec.max_context ? format_text(" (the model allows {})", spec.max_context) : ""));
+  if (spec.world.size() > 1) {
+    logger.log(LogLevel::info,
+               format_text("Divided between {} ranks: --tp {} --pp {}", spec.world.size(), options.tp, options.pp));
+  }
   if (const std::string how = spec.quantization.describe(); how != "none") {
     logger.log(LogLevel::info, "Quantized: " + how);
   }

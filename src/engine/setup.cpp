@@ -9,6 +9,7 @@
 #include "cpu/cpu_backend.h"
 #include "cuda/cuda_backend.h"
 #include "model/spec.h"
+#include "ranks/launcher.h"
 #include "runner/runner.h"
 #include "schedule/beam_search.h"
 
@@ -92,6 +93,41 @@ std::optional<int> choose_gpu(std::string_view device) {
   fail("--device is '{}', but must be auto, cpu, cuda or cuda:N, where N is a GPU's index.", device);
 }
 
+std::optional<int> choose_gpu(const EngineOptions& options, int32_t local_rank) {
+  if (options.devices.empty()) {
+    const std::optional<int> first = choose_gpu(options.device);
+    return first ? std::optional(*first + local_rank) : std::nullopt;
+  }
+  if (local_rank >= std::ssize(options.devices)) {
+    fail("--devices names {} GPUs, but this machine has more ranks. Name one for each.", options.devices.size());
+  }
+  return options.devices[local_rank];
+}
+
+void check_ranks(const EngineOptions& options) {
+  check_range("--tp", options.tp, 1, max_ranks);
+  check_range("--pp", options.pp, 1, max_ranks);
+  const int32_t num_ranks = options.tp * options.pp;
+  check_range("--tp times --pp", num_ranks, 1, max_ranks);
+  if (options.devices.empty()) return;
+  if (options.device != "auto" && options.device != "cuda") {
+    fail("--devices chooses GPUs, and so cannot go with --device {}. Leave one of them out.", options.device);
+  }
+  for (const int32_t device : options.devices) check_range("an entry of --devices", device, 0, max_ranks);
+  // A launcher may spread the ranks over machines, each of which reads the list from its start.
+  if (std::ssize(options.devices) > num_ranks || (std::ssize(options.devices) < num_ranks && !launched_rank())) {
+    fail("--devices names {} GPUs, but --tp times --pp is {}. Name one for each rank.", options.devices.size(),
+         num_ranks);
+  }
+}
+
+// How many ranks have the device of this one, if they all start here.
+int64_t count_sharers(const EngineOptions& options, const DeviceInfo& device, int32_t rank) {
+  if (launched_rank()) return 1;
+  if (!device.is_gpu) return options.tp * options.pp;
+  return options.devices.empty() ? 1 : std::ranges::count(options.devices, options.devices[rank]);
+}
+
 }  // namespace
 
 void check_options(const EngineOptions& options) {
@@ -99,6 +135,7 @@ void check_options(const EngineOptions& options) {
   parse_kv_dtype(options.kv_dtype);
   parse_quantization({options.quantize, options.group_size});
   check_adapter_names(options.adapters);
+  check_ranks(options);
   check_range("--attention-window", options.attention_window, 1, 1 << 30);
   check_range("--draft-tokens", options.draft_tokens, 1, max_draft_tokens);
   check_range("--max-beam-width", options.max_beam_width, 1, max_beam_width);
@@ -119,14 +156,17 @@ void check_options(const EngineOptions& options) {
   }
 }
 
-std::unique_ptr<Backend> make_backend(const EngineOptions& options) {
-  const std::optional<int> gpu = choose_gpu(options.device);
+bool wants_gpu(const EngineOptions& options) { return choose_gpu(options, 0).has_value(); }
+
+std::unique_ptr<Backend> make_backend(const EngineOptions& options, int32_t local_rank) {
+  const std::optional<int> gpu = choose_gpu(options, local_rank);
   return gpu ? make_cuda_backend(*gpu) : make_cpu_backend(options.threads.value_or(0));
 }
 
 EngineFiles open_models(const std::filesystem::path& folder, const EngineOptions& options, bool with_weights) {
   EngineFiles files{open_model(folder, options, {options.quantize, options.group_size}, with_weights)};
   const ModelSpec& spec = files.model.spec;
+  check_split(spec, options.tp, options.pp);
   for (const auto& [name, adapter_folder] : options.adapters) {
     try {
       files.model.adapters.push_back(open_adapter(adapter_folder, spec));
@@ -148,7 +188,43 @@ EngineFiles open_models(const std::filesystem::path& folder, const EngineOptions
 }
 
 MemoryPlan plan_memory(const EngineFiles& files, const Backend& backend, const EngineOptions& options) {
-  const ModelSpec& spec = files.model.spec;
+  if (options.tp * options.pp == 1) return plan_rank(files, backend, options, 0, {});
+  const DeviceInfo device = backend.info();
+  std::vector<int64_t> free_bytes(options.tp * options.pp);
+  for (int32_t rank = 0; rank < std::ssize(free_bytes); ++rank) {
+    free_bytes[rank] = device.free_bytes / count_sharers(options, device, rank);
+  }
+  return plan_ranks(files, backend, options, free_bytes);
+}
+
+MemoryPlan plan_ranks(const EngineFiles& files, const Backend& backend, const EngineOptions& options,
+                      std::span<const int64_t> free_bytes) {
+  std::vector<MemoryPlan> plans(free_bytes.size());
+  RankShare share;
+  const auto all_fit = [&] {
+    for (int32_t rank = 0; rank < std::ssize(plans); ++rank) {
+      share.free_bytes = free_bytes[rank];
+      plans[rank] = plan_rank(files, backend, options, rank, share);
+    }
+    return std::ranges::all_of(plans, &MemoryPlan::fits);
+  };
+  if (all_fit()) {
+    share.context =
+        std::ranges::min(plans, {}, [](const MemoryPlan& plan) { return plan.limits.max_context; }).limits.max_context;
+    if (all_fit()) share.num_pages = std::ranges::min(plans, {}, &MemoryPlan::num_pages).num_pages;
+    all_fit();
+  }
+  MemoryPlan first = plans.front();
+  if (const auto unfit = std::ranges::find_if_not(plans, &MemoryPlan::fits); unfit != plans.end()) {
+    first.shortfall = format_text("rank {}'s part of {}", unfit - plans.begin(), unfit->shortfall);
+  }
+  first.ranks = std::move(plans);
+  return first;
+}
+
+MemoryPlan plan_rank(const EngineFiles& files, const Backend& backend, const EngineOptions& options, int32_t rank,
+                     const RankShare& share) {
+  const ModelSpec spec = shard_of(files.model.spec, {options.tp, options.pp, rank});
   const DeviceInfo device = backend.info();
   DType automatic = spec.stored_dtype;
   if (device.is_gpu && automatic == DType::fp32) automatic = DType::bf16;
@@ -174,8 +250,11 @@ MemoryPlan plan_memory(const EngineFiles& files, const Backend& backend, const E
        .max_speculative_tokens = max_speculative_tokens(device),
        .adapter_bytes = adapters.bytes,
        .max_adapter_rank = adapters.max_rank,
-       .draft = files.draft ? &files.draft->spec : nullptr,
-       .deterministic = options.deterministic});
+       .draft = files.draft && rank == 0 ? &files.draft->spec : nullptr,
+       .deterministic = options.deterministic,
+       .free_bytes = share.free_bytes,
+       .shared_context = share.context,
+       .shared_pages = share.num_pages});
 }
 
 int32_t max_speculative_tokens(const DeviceInfo& device) { return device.is_gpu ? 128 : 32; }

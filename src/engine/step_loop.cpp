@@ -7,11 +7,12 @@
 
 namespace tessera {
 
-StepLoop::StepLoop(Runner& runner, const StepLoopOptions& options)
+StepLoop::StepLoop(StepRunner& runner, const StepLoopOptions& options)
     : runner_(runner),
       scheduler_(options.scheduler),
       decoder_(scheduler_, outbox_, options.decoder, [this] { wake(); }),
       plans_outstanding_(options.plans_outstanding),
+      is_pipeline_(options.scheduler.num_stages > 1),
       on_step_(options.on_step),
       thread_([this] { run(); }) {}
 
@@ -122,7 +123,7 @@ bool StepLoop::advance() {
                                          .num_sequences = static_cast<int32_t>(plan.slices.size()),
                                          .num_decodes = scheduler_.num_planned_decodes()});
   launch_step(plan);
-  if (decoder_.wants_tokens(scheduler_.planned_draws())) finish_all_steps();
+  if (!is_pipeline_ && decoder_.wants_tokens(scheduler_.planned_draws())) finish_all_steps();
   if (runner_.num_outstanding() == plans_outstanding_) finish_step();
   return true;
 }
@@ -134,7 +135,7 @@ void StepLoop::launch_step(const StepPlan& plan) {
   }
   // Edits depend on every token before them. The device has the forward pass to do while those are read.
   runner_.launch_forward(plan);
-  finish_all_steps();
+  if (!is_pipeline_) finish_all_steps();
   const SamplingInputs& inputs = decoder_.sampling_inputs(scheduler_.planned_draws());
   runner_.launch_sampling(plan, inputs.edits, inputs.judgements);
   if (!outbox_.empty()) deliver();

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "engine/decoder.h"
-#include "runner/runner.h"
+#include "runner/step_runner.h"
 #include "schedule/scheduler.h"
 
 namespace tessera {
@@ -22,7 +22,7 @@ struct StepLoopOptions {
 
 class StepLoop {
  public:
-  StepLoop(Runner& runner, const StepLoopOptions& options);
+  StepLoop(StepRunner& runner, const StepLoopOptions& options);
   ~StepLoop();
   // Ends the open requests as cancelled, and the thread. Later requests are refused.
   void stop();
@@ -64,11 +64,12 @@ class StepLoop {
   EngineStatistics statistics_;  // its `num_waiting` and `last_progress` count arrivals too
 
   // The step thread's.
-  Runner& runner_;
+  StepRunner& runner_;
   Scheduler scheduler_;
   Outbox outbox_;
   Decoder decoder_;
   const int plans_outstanding_;
+  const bool is_pipeline_;  // then no step has a sequence whose token an outstanding one samples
   const std::function<void(const StepRecord&)> on_step_;
   std::deque<std::pair<Clock::time_point, StepRecord>> launched_;  // with the time of planning
   Clock::time_point last_finished_at_;

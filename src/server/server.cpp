@@ -257,7 +257,7 @@ void serve(const Options& options, const std::function<Model()>& load, const Log
 #ifdef __SANITIZE_ADDRESS__
   __lsan_do_leak_check();
 #endif
-  std::_Exit(routes.failure() ? EXIT_FAILURE : EXIT_SUCCESS);
+  std::quick_exit(routes.failure() ? EXIT_FAILURE : EXIT_SUCCESS);
 }
 
 }  // namespace tessera::server

@@ -240,7 +240,7 @@ def test_vllms_flags_are_aliases(cli, tiny):
     theirs = plan("--max-model-len=100", "--max-num-seqs=3", "--tensor-parallel-size=1")
     assert theirs == plan("--max-context=100", "--max-batch=3") != plan()
     assert "--memory-fraction" in cli.error("serve", tiny, "--gpu-memory-utilization=2", status=2)
-    assert "one GPU" in cli.error("serve", tiny, "--tensor-parallel-size=2", status=2)
+    assert "--tp 3 does not divide" in cli.error("info", tiny, "--tensor-parallel-size=3")
 
 
 @pytest.mark.parametrize(

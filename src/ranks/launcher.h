@@ -1,0 +1,57 @@
+// Starts the other ranks on this machine, with this process as rank 0.
+//
+// mpirun runs `tessera rank` as every rank. The first of those prints the variables by which MPI would know it, and
+// idles; this process initializes MPI in its place. So it keeps its own terminal, signals and exit status, and may be
+// any program that uses the library.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/descriptor.h"
+
+namespace tessera {
+
+// The hidden command.
+inline constexpr std::string_view rank_command = "rank";
+
+// Set if mpirun or Slurm started this process.
+std::optional<int32_t> launched_rank();
+
+// What `tessera rank` does as rank 0.
+[[noreturn]] void lend_rank();
+
+class Launcher {
+ public:
+  // Throws an Error if either program is missing.
+  Launcher();
+  // Waits for mpirun, if it was started: every rank must have ended or finalized MPI.
+  ~Launcher();
+
+  const std::filesystem::path& mpirun() const { return mpirun_; }
+
+  // Leaves rank 0's variables in the environment.
+  void start(int32_t num_ranks);
+  // Takes them out again, or a child of this process would pass for a rank.
+  void restore_environment() const;
+  // Must be called now and then, or mpirun would block on what the ranks print.
+  void discard_output() const;
+
+ private:
+  void take_variables();
+
+  std::filesystem::path mpirun_;
+  std::filesystem::path program_;
+  pid_t pid_ = 0;
+  std::optional<Descriptor> input_;  // the idle process ends when this is closed
+  std::optional<Descriptor> output_;
+  std::vector<std::string> variables_;
+};
+
+}  // namespace tessera
