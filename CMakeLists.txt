@@ -19,6 +19,7 @@ foreach(layer IN LISTS layers)
   add_subdirectory(src/${layer})
 endforeach()
 
+add_subdirectory(tile)
 include(cmake/Install.cmake)
 
 if(TESSERA_PYTHON)
