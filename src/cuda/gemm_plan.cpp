@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "cuda/gemm_costs_table.h"
+
 namespace tessera::cuda {
 namespace {
 
@@ -15,23 +17,27 @@ struct StepCost {
   double warpgroup_us = 0;  // to widen the weights or to scale the sums
 };
 
-constexpr StepCost step_cost(WeightKind kind) {
+constexpr StepCost step_cost(WeightKind kind, const GemmCosts& costs) {
   switch (kind) {
     case WeightKind::fp8_groups:
-      return {1.082, 0.017};
+      return {costs.fp8_groups_multiplies, costs.fp8_groups_warpgroup_us};
     case WeightKind::w8a16:
-      return {1.132, 0.104};
+      return {costs.w8a16_multiplies, costs.w8a16_warpgroup_us};
     case WeightKind::w4a16:
-      return {1.678, 0.083};
+      return {costs.w4a16_multiplies, costs.w4a16_warpgroup_us};
     case WeightKind::w4a8:
-      return {0.929, 0.09};
+      return {costs.w4a8_multiplies, costs.w4a8_warpgroup_us};
     default:
       return {};
   }
 }
 
-// Only the order of these estimates matters. The constants were fitted to `kernel_bench sweep`.
-double estimate_us(int32_t num_rows, const BlockedWeight& weight, GemmConfig config, int num_splits, const Chip& chip) {
+}  // namespace
+
+double estimate_us(int32_t num_rows, const BlockedWeight& weight, GemmPlan plan, const Chip& chip,
+                   const GemmCosts& costs) {
+  const GemmConfig config = gemm_instances[plan.instance];
+  const int num_splits = plan.num_splits;
   // Rows fall unevenly among experts, and on average each leaves over half a tile empty.
   const int num_used = std::min(weight.num_experts, num_rows);
   const int tiles_down =
@@ -41,31 +47,32 @@ double estimate_us(int32_t num_rows, const BlockedWeight& weight, GemmConfig con
   const int num_steps = ceil_div(weight.num_steps, num_splits);
   const int rows = std::min(num_rows, config.rows), num_consumers = config.columns / 64;
   const BlockFormat format = weight.format;
-  const StepCost cost = step_cost(format.kind);
+  const StepCost cost = step_cost(format.kind, costs);
 
   const int stage_bytes = rows * format.depth() * format.input_bytes() + num_consumers * format.bytes();
-  const double product_us = 0.147 * config.rows / 128 + (format.is_widened() ? 0 : 0.022);
-  const double multiply_us = cost.multiplies * num_consumers * product_us + cost.warpgroup_us * (num_consumers + 1.102);
-  const double step_us = std::max(multiply_us, 0.102 * stage_bytes / 16384) + 0.022 + 0.007 * stage_bytes / 16384;
+  const double product_us = costs.product_us * config.rows / 128 + (format.is_widened() ? 0 : costs.shared_weight_us);
+  const double multiply_us =
+      cost.multiplies * num_consumers * product_us + cost.warpgroup_us * (num_consumers + costs.extra_warpgroups);
+  const double step_us = std::max(multiply_us, costs.load_us * stage_bytes / 16384) + costs.step_us +
+                         costs.exposed_load_us * stage_bytes / 16384;
   const double compute_us = num_rounds * num_steps * step_us;
-  const double cache_us = 0.827e-7 * num_tiles * num_splits * num_steps * stage_bytes;
+  const double cache_us = costs.cache_us_per_byte * num_tiles * num_splits * num_steps * stage_bytes;
 
   const double idle_share = 1 - static_cast<double>(num_tiles) * num_splits / num_rounds / chip.num_sms();
-  // In a model, though not in that sweep, a decode's first weights arrive while a small kernel runs.
-  const double early_bytes = weight.num_experts == 1 && num_rows <= 64 ? 8e6 : 0;
+  const double early_bytes = weight.num_experts == 1 && num_rows <= 64 ? costs.early_bytes : 0;
   const double weight_bytes =
       std::max(static_cast<double>(weight.bytes()) * num_used / weight.num_experts - early_bytes, 0.0);
-  const double memory_us =
-      weight_bytes / chip.bytes_per_us * (1 + 0.09 * idle_share + (tiles_down > num_used ? 0.332 : 0));
+  const double memory_us = weight_bytes / chip.bytes_per_us *
+                           (1 + costs.idle_penalty * idle_share + (tiles_down > num_used ? costs.reread_penalty : 0));
 
   // The three limits overlap, but not perfectly.
   const auto cube = [](double us) { return us * us * us; };
   const double area = config.rows * config.columns / 32768.0;
-  const double finish_us = num_splits > 1 ? 0.16 + 5.697 * area + 0.195 * num_splits : 0.381 * area;
+  const double finish_us = num_splits > 1
+                               ? costs.split_us + costs.split_area_us * area + costs.split_part_us * num_splits
+                               : costs.finish_area_us * area;
   return std::cbrt(cube(compute_us) + cube(cache_us) + cube(memory_us)) + num_rounds * finish_us;
 }
-
-}  // namespace
 
 GemmPlan plan_gemm(int32_t num_rows, const BlockedWeight& weight, const Chip& chip, bool may_split) {
   // Multicast shortens no single product. It saves power, which is what limits a long run of large ones.
@@ -78,7 +85,8 @@ GemmPlan plan_gemm(int32_t num_rows, const BlockedWeight& weight, const Chip& ch
     const GemmConfig config = gemm_instances[instance];
     if (!is_compiled(weight.format.kind, config) || (config.multicast > 1 && !may_multicast)) continue;
     for (int splits = 1; splits <= (config.multicast > 1 ? 1 : max_splits) && chip.max_clusters[splits] > 0; ++splits) {
-      const double us = estimate_us(num_rows, weight, config, splits, chip) * (config.multicast > 1 ? 0.976 : 1);
+      const double us = estimate_us(num_rows, weight, {instance, splits}, chip, gemm_costs) *
+                        (config.multicast > 1 ? gemm_costs.multicast_factor : 1);
       if (us < best_us) best_us = us, best = {instance, splits};
     }
   }

@@ -1,8 +1,12 @@
-tessera_test(tile SOURCES layout_test.cpp tensor_test.cpp types_test.cpp USES tessera_base)
+tessera_test(tile SOURCES layout_test.cpp tensor_test.cpp types_test.cpp USES tessera::tile)
 
 if(TESSERA_CUDA)
-  tessera_test(tile_device SOURCES device_test.cu USES tessera_base)
+  tessera_test(tile_device SOURCES device_test.cu USES tessera::tile)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gemm/CMakeLists.txt)
     add_subdirectory(gemm)
   endif()
+endif()
+
+if(TESSERA_TILE_TOOLS)
+  tessera_test(tile_catalogue SOURCES catalogue_test.cpp USES tessera_tile_problem)
 endif()
