@@ -17,9 +17,10 @@ __global__ void __launch_bounds__(threads) gather_kernel(const LogitRow* rows, M
   float* to = static_cast<float*>(out.data) + blockIdx.x * out.stride;
   const int first = blockIdx.y * columns_per_block, end = min(first + columns_per_block, out.num_columns);
   for (int column = first + threadIdx.x; column < end; column += threads) {
-    const float logit = row.dtype == DType::fp32   ? static_cast<const float*>(row.data)[column]
-                        : row.dtype == DType::fp16 ? __half2float(static_cast<const __half*>(row.data)[column])
-                                                   : __bfloat162float(static_cast<const __nv_bfloat16*>(row.data)[column]);
+    const float logit = row.dtype == DType::fp32 ? static_cast<const float*>(row.data)[column]
+                        : row.dtype == DType::fp16
+                            ? __half2float(static_cast<const __half*>(row.data)[column])
+                            : __bfloat162float(static_cast<const __nv_bfloat16*>(row.data)[column]);
     to[column] = logit == -INFINITY ? banned_logit : logit;
   }
 }

@@ -6,6 +6,7 @@
 
 #include "base/format.h"
 #include "engine/decoder.h"
+#include "engine/generation_state.h"
 #include "engine/logits_runner.h"
 #include "engine/request_checks.h"
 #include "tessera/decoder.h"
@@ -84,7 +85,9 @@ class BatchDecoder::Slots {
            request.beam_width, options_.max_beam_width);
     }
     const int32_t beam_width = request.beam_width;
-    Arrival arrival = take_apart(std::move(request), limits(), {}, std::uniform_int_distribution<uint64_t>()(entropy_), events_);
+    check_request(request, limits());
+    Arrival arrival =
+        take_apart(std::move(request), limits(), {}, std::uniform_int_distribution<uint64_t>()(entropy_), events_);
     // A late answer of a constraint must not find the slot's next request under the same id.
     arrival.id = ++num_requests_ * slots_.size() + index;
     slot = {.request = arrival.id, .beam_width = beam_width, .num_open = arrival.num_choices};
@@ -211,12 +214,14 @@ class BatchDecoder::Slots {
                              .draft_tokens = input.draft_tokens,
                              .draft_logits = input.draft_logits,
                              .draft_acceptance_threshold = input.draft_acceptance_threshold};
+    check_request(drafts, limits());
     return take_apart(std::move(drafts), limits(), {}, 0, nullptr).guess;
   }
 
   Tensor read_logits(const Slot& slot, const SlotInput& input) const {
     const Tensor& logits = input.logits;
-    if (logits.dtype() > DType::fp16) fail("the logits are {}, but must be fp32, fp16 or bf16.", name_of(logits.dtype()));
+    if (logits.dtype() > DType::fp16)
+      fail("the logits are {}, but must be fp32, fp16 or bf16.", name_of(logits.dtype()));
     const int64_t width = logits.shape().empty() ? 0 : logits.shape().back();
     if (width < options_.vocab_size) {
       fail("a row has {} logits, but must have vocab_size, {}, or more.", width, options_.vocab_size);

@@ -31,7 +31,7 @@ class BeamRun {
   SequenceId first_id_;
   BeamSearch search_;
   std::vector<Continuation> running_;  // empty until the first advance
-  std::vector<LogitEditor> editors_;  // one for each running beam
+  std::vector<LogitEditor> editors_;   // one for each running beam
   std::vector<SequenceEvent> reports_{1};
   size_t num_reports_ = 0;
   std::optional<SequenceEvent> opening_;

@@ -50,7 +50,8 @@ class Decoder {
   bool wants_tokens(std::span<const Draw> draws) const;
   // Waits, with the patience that it has, for the constraints of these draws to answer.
   void await_constraints(std::span<const Draw> draws);
-  // Every earlier draw of these sequences must have been taken. A draw that cannot be made now is dropped, and planned again.
+  // Every earlier draw of these sequences must have been taken. A draw that cannot be made now is dropped, and planned
+  // again.
   const SamplingInputs& sampling_inputs(std::span<const Draw> draws);
   void take(std::vector<SequenceEvent>& events, Clock::time_point time);
 

@@ -130,6 +130,16 @@ std::optional<Event> Generation::next() {
   return event;
 }
 
+void append(GeneratedChoice& choice, const Event& event) {
+  choice.finish = event.finish;
+  if (!event.token) return;
+  choice.tokens.push_back(*event.token);
+  if (event.scores) choice.scores.push_back(*event.scores);
+  choice.cumulative_logprob = event.cumulative_logprob;
+  choice.beam_score = event.beam_score;
+  choice.logits.insert(choice.logits.end(), event.logits.begin(), event.logits.end());
+}
+
 GenerationResult Generation::wait() const {
   GenerationState& state = *state_;
   {
@@ -142,17 +152,10 @@ GenerationResult Generation::wait() const {
   for (const Event& event : state.events) {
     throw_if_failed(event);
     if (event.choice >= std::ssize(result.choices)) result.choices.resize(event.choice + 1);
-    GeneratedChoice& choice = result.choices[event.choice];
-    choice.finish = event.finish;
+    append(result.choices[event.choice], event);
     if (event.prompt_scores) result.prompt_scores = event.prompt_scores;
     if (event.context_logits) result.context_logits = event.context_logits;
-    if (!event.token) continue;
-    result.num_cached_tokens = event.num_cached_tokens;
-    choice.tokens.push_back(*event.token);
-    if (event.scores) choice.scores.push_back(*event.scores);
-    choice.cumulative_logprob = event.cumulative_logprob;
-    choice.beam_score = event.beam_score;
-    choice.logits.insert(choice.logits.end(), event.logits.begin(), event.logits.end());
+    if (event.token) result.num_cached_tokens = event.num_cached_tokens;
   }
   return result;
 }

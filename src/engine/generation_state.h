@@ -13,6 +13,9 @@
 
 namespace tessera {
 
+// Joins a choice's next event to it.
+void append(GeneratedChoice& choice, const Event& event);
+
 // The step thread only leaves events and posts here, so a slow callback never holds up a step.
 class CallbackThread {
  public:

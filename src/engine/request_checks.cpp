@@ -22,10 +22,6 @@ void check_fraction(std::string_view field, float value) {
   if (!(value > 0 && value <= 1)) fail("{} is {}, but must be above 0 and at most 1.", field, value);
 }
 
-void check_count(std::string_view field, int32_t value, int32_t least, int32_t most) {
-  if (value < least || value > most) fail("{} is {}, but must be from {} to {}.", field, value, least, most);
-}
-
 void check_not_negative(std::string_view field, int32_t value) {
   if (value < 0) fail("{} is {}, but must not be negative.", field, value);
 }
@@ -129,6 +125,10 @@ void check_beams(const GenerationRequest& request, const RequestLimits& limits) 
 }
 
 }  // namespace
+
+void check_count(std::string_view field, int32_t value, int32_t least, int32_t most) {
+  if (value < least || value > most) fail("{} is {}, but must be from {} to {}.", field, value, least, most);
+}
 
 void check_ranges(const GenerationRequest& request) {
   check_not_negative("max_tokens", request.max_tokens.value_or(0));

@@ -19,6 +19,8 @@ struct RequestLimits {
 // The rows of a request's `prompt_table`. Throws an Error unless they are whole, and fit the engine.
 int32_t count_table_tokens(const std::vector<float>& table, int32_t width, int32_t max_virtual_tokens);
 
+void check_count(std::string_view field, int32_t value, int32_t least, int32_t most);
+
 // How many virtual tokens go in front of the prompt: all of the adapter's, unless the prompt places them itself.
 int32_t num_prepended(const GenerationRequest& request, const RequestLimits& limits);
 

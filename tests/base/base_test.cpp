@@ -12,23 +12,13 @@
 #include "base/format.h"
 #include "base/json.h"
 #include "base/random.h"
+#include "base/refuses.h"
 #include "base/workspace.h"
 
 namespace tessera {
 namespace {
 
 constexpr float infinity = std::numeric_limits<float>::infinity();
-
-template <class Action>
-testing::AssertionResult refuses(const Action& action, std::string_view words) {
-  try {
-    action();
-  } catch (const Error& error) {
-    const std::string_view message = error.what();
-    return testing::AssertionResult(message.size() < 400 && message.find(words) != std::string_view::npos) << message;
-  }
-  return testing::AssertionFailure() << "it was accepted";
-}
 
 uint16_t narrow(float value, DType dtype) {
   uint16_t bits = 0;

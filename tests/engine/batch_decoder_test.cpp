@@ -52,7 +52,7 @@ class DecoderAlone : public testing::TestWithParam<std::string> {
     for (size_t beam = 0; beam < state.parents.size(); ++beam) {
       next.push_back(joined(histories.at(state.parents[beam]), {state.new_tokens.at(beam)}));
     }
-    histories = next.empty() ? std::vector{joined(histories[0], state.new_tokens)} : next;
+    histories = next.empty() ? std::vector<Tokens>{joined(histories[0], state.new_tokens)} : next;
   }
 
   // The CPU gives the same bits. A GPU's exponentials and sums round differently.
@@ -61,8 +61,8 @@ class DecoderAlone : public testing::TestWithParam<std::string> {
     const std::vector<Answer> answers = generate(engine, {request});
     ASSERT_EQ(choices.size(), answers.size());
     for (size_t i = 0; i < answers.size(); ++i) {
-      const Answer alone{choices[i].tokens, {.finish = choices[i].finish, .beam_score = choices[i].beam_score},
-                         choices[i].scores};
+      const Answer alone{
+          choices[i].tokens, {.finish = choices[i].finish, .beam_score = choices[i].beam_score}, choices[i].scores};
       const std::vector<float> actual = numbers_of(alone), expected = numbers_of(answers[i]);
       ASSERT_EQ(alone.tokens, answers[i].tokens);
       ASSERT_EQ(actual.size(), expected.size());
@@ -164,7 +164,8 @@ TEST_P(DecoderAlone, JudgesEverySlotsDraftsByTheirLogitsAsTheEngineDoes) {
     GenerationRequest& request = requests.emplace_back(sampled(5, slot, 5));
     decoder.start(slot, request);
     request.draft_tokens = TinyModel::prompt(4, 100 + slot);
-    request.draft_logits = logits_after({request.prompt}, {request.draft_tokens.begin(), request.draft_tokens.end() - 1});
+    request.draft_logits =
+        logits_after({request.prompt}, {request.draft_tokens.begin(), request.draft_tokens.end() - 1});
     for (int32_t i = 0; i < 4; ++i) request.draft_logits[i * vocab_size + request.draft_tokens[i]] += 0.2f;
     if (slot % 4 == 0) request.draft_acceptance_threshold = 0.1f;
     inputs.push_back({on_device(logits_after({request.prompt}, request.draft_tokens)), request.draft_tokens,
