@@ -190,7 +190,7 @@ TEST_P(DecoderAlone, ReadsNarrowAndPaddedLogitsInAnyMemoryAndLeavesThemAlone) {
     for (const Memory memory : {Memory::host, Memory::pinned, stream.gpu() ? Memory::device : Memory::host}) {
       std::vector<float> values(2 * width);
       for (int32_t i = 0; i < 2 * width; ++i) values[i] = i % width < num_ids ? random_weight(3, 0, i, 2) : NAN;
-      values[5] = -INFINITY, values[17] = 7, values[width + num_ids - 1] = 9;
+      values[5] = values[width + 5] = -INFINITY, values[17] = 7, values[width + num_ids - 1] = 9;
       const Tensor host(dtype, {2, width});
       convert(values.data(), DType::fp32, host.data(), dtype, host.size());
       convert(host.data(), dtype, values.data(), DType::fp32, host.size());
