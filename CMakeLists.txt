@@ -7,6 +7,9 @@ option(TESSERA_PYTHON "Build the Python package, into python/ of the build folde
 set(TESSERA_SANITIZE "" CACHE STRING "A value for -fsanitize=, in a build without CUDA")
 option(TESSERA_FUZZ "Build the fuzzers, with Clang's libFuzzer" OFF)
 
+if(SKBUILD)
+  include(python/wheel.cmake)
+endif()
 include(cmake/Targets.cmake)
 include(cmake/Dependencies.cmake)
 if(TESSERA_CUDA)

@@ -56,7 +56,7 @@ dist: build
 
 # The Python packages download while the compiler runs.
 build-tests:
-	scripts/install build gtest
+	scripts/install build gtest python
 	$(call configure,test)
 	scripts/install test & cmake --build --preset test; built=$$?; wait $$! && exit $$built
 
@@ -66,7 +66,7 @@ test: build-tests
 
 lint:
 	scripts/install build gtest
-	scripts/install test lint
+	scripts/install python test lint
 	$(call configure,test)
 	scripts/lint
 
@@ -76,11 +76,16 @@ fuzz:
 	cmake --build --preset fuzz
 	scripts/fuzz $(FUZZERS)
 
+# The tile tools take cuBLAS from PyTorch's packages where the toolkit has none.
 # Sanitizers hold on to freed memory, so they get only the short soak.
 # ThreadSanitizer cannot lay out its shadow memory under the address randomisation of recent kernels.
 acceptance: build-tests
 	scripts/install acceptance
 	.venv/bin/pytest -m acceptance
+	nvcc=$$(scripts/find-nvcc) && CUDACXX=$$nvcc cmake --preset test -B build-tile -DTESSERA_CUDA=ON \
+	  -DTESSERA_TILE_TOOLS=ON -DCMAKE_PREFIX_PATH="$$(echo "$$PWD"/.venv/lib/python3*/site-packages/nvidia/cu13)"
+	cmake --build build-tile --target tile-profile tile_catalogue_test && build-tile/tile_catalogue_test
+	TESSERA_BUILD_DIR=build-tile .venv/bin/pytest tests/tile/test_tile_profile.py
 	cmake --preset asan && cmake --build --preset asan && ctest --preset asan
 	TESSERA_BUILD_DIR=build-asan .venv/bin/pytest tests/server -m 'not acceptance and not hub'
 	cmake --preset tsan && cmake --build --preset tsan && setarch --addr-no-randomize ctest --preset tsan
