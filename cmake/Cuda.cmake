@@ -1,4 +1,5 @@
-# How kernels are compiled: for Hopper alone, with the runtime linked statically. Warnings and spills are errors.
+# How kernels are compiled: for Hopper unless a target says otherwise, with the runtime linked statically. Warnings and
+# spills are errors.
 
 set(CMAKE_CUDA_ARCHITECTURES 90a-real)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)

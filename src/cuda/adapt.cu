@@ -178,6 +178,25 @@ __global__ void __launch_bounds__(32 * up_warps, 2) up_kernel(Adapt op) {
   });
 }
 
+// In fp32 a warp makes one element, of the ranks or of the outputs. The grid is (tokens, groups of elements).
+template <bool is_up>
+__global__ void __launch_bounds__(32 * up_warps) float_kernel(Adapt op) {
+  const AdapterWeights& weights = op.weights;
+  const int token = blockIdx.x, element = blockIdx.y * up_warps + threadIdx.x / 32;
+  const int num_elements = is_up ? op.out.num_columns : weights.num_parts * weights.rank;
+  if (element >= num_elements) return;
+  const int slice = op.batch.token_slices[token], depth = is_up ? weights.rank : op.in.num_columns;
+  const int adapter = slice >= 0 ? op.batch.slices[slice].adapter : no_adapter;
+  const int part = element < weights.part_ends[0] ? 0 : element < weights.part_ends[1] ? 1 : 2;
+  const float* in = is_up ? row_of<float>(op.low, token) + part * weights.rank : row_of<float>(op.in, token);
+  const float* row = static_cast<const float*>(is_up ? weights.up : weights.down) +
+                     (int64_t{adapter} * num_elements + element) * depth;
+  float sum = 0;
+  for (int k = threadIdx.x % 32; adapter != no_adapter && k < depth; k += 32) sum += in[k] * row[k];
+  sum = reduce_lanes(sum, 32, Sum{});
+  if (threadIdx.x % 32 == 0) row_of<float>(is_up ? op.out : op.low, token)[element] = sum;
+}
+
 }  // namespace
 
 void adapt(Queue& queue, const Adapt& op, bool deterministic) {
@@ -193,13 +212,22 @@ void adapt(Queue& queue, const Adapt& op, bool deterministic) {
   for (int part = 0, first = 0; part < weights.num_parts; first = weights.part_ends[part++]) {
     up_blocks += ceil_div(weights.part_ends[part] - first, up_warps * up_columns);
   }
-  with_half(op.out.dtype, [&]<class T> {
-    if (!deterministic && num_ranks / 8 * num_tiles <= queue.num_sms()) {
-      enqueue(queue, doing, down_kernel<T, 1, 16, 4>, {.grid = grid_of(num_ranks / 8), .threads = 32 * 16}, op);
+  with_activations(op.out.dtype, [&]<class T> {
+    if constexpr (std::same_as<T, float>) {
+      const auto over = [&](int count) {
+        return Launch{.grid = dim3(op.in.num_rows, ceil_div(count, up_warps)), .threads = 32 * up_warps};
+      };
+      enqueue(queue, doing, float_kernel<false>, over(num_ranks), op);
+      enqueue(queue, doing, float_kernel<true>, over(op.out.num_columns), op);
     } else {
-      enqueue(queue, doing, down_kernel<T, 4, 8, 2>, {.grid = grid_of(ceil_div(num_ranks, 32)), .threads = 32 * 8}, op);
+      if (!deterministic && num_ranks / 8 * num_tiles <= queue.num_sms()) {
+        enqueue(queue, doing, down_kernel<T, 1, 16, 4>, {.grid = grid_of(num_ranks / 8), .threads = 32 * 16}, op);
+      } else {
+        enqueue(queue, doing, down_kernel<T, 4, 8, 2>, {.grid = grid_of(ceil_div(num_ranks, 32)), .threads = 32 * 8},
+                op);
+      }
+      enqueue(queue, doing, up_kernel<T>, {.grid = grid_of(up_blocks), .threads = 32 * up_warps}, op);
     }
-    enqueue(queue, doing, up_kernel<T>, {.grid = grid_of(up_blocks), .threads = 32 * up_warps}, op);
   });
 }
 

@@ -1,4 +1,4 @@
-// The Hopper back end's host side: the device, its memory, one stream, and graphs.
+// The GPU back end's host side: the device, the choice of its kernels, its memory, one stream, and graphs.
 #include "cuda/cuda_backend.h"
 
 #include <algorithm>
@@ -8,9 +8,10 @@
 
 #include "base/format.h"
 #include "cuda/all_reduce.h"
-#include "cuda/kernels.h"
 #include "cuda/packed_weight.h"
+#include "cuda/sm80/kernels.h"
 #include "cuda/stream.h"
+#include "tessera/tile/arch/gpu_path.h"
 
 namespace tessera {
 namespace cuda {
@@ -24,16 +25,34 @@ struct Destroy {
 using Graph = std::unique_ptr<CUgraph_st, Destroy<cudaGraphDestroy>>;
 using GraphInstance = std::unique_ptr<CUgraphExec_st, Destroy<cudaGraphExecDestroy>>;
 
+struct Scratch {
+  AttentionWork attention;
+  void* reordered = nullptr;  // the input of a Linear that has an order
+  SplitMemory splits;
+};
+
 // Says why the device cannot be used, if so.
 cudaDeviceProp open_device(int index) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "starting");
-  if (properties.major != 9) {
-    fail("{} has compute capability {}.{}, but Tessera's kernels need Hopper (9.0). Pass --device cpu.",
+  if (properties.major < 8) {
+    fail("{} has compute capability {}.{}, but Tessera's kernels need 8.0 or later. Pass --device cpu.",
          static_cast<const char*>(properties.name), properties.major, properties.minor);
   }
   check(cudaSetDevice(index), "starting");
   return properties;
+}
+
+// For 16-bit models. Hopper's code runs on no other chip, not even a later one.
+Path choose_path(const cudaDeviceProp& properties) {
+  using tile::detail::GpuPath;
+  const GpuPath requested = tile::detail::requested_gpu_path();
+  if (requested == GpuPath::unknown) throw Error(tile::detail::unknown_gpu_path);
+  if (requested == GpuPath::sm90 && properties.major != 9) {
+    fail("TESSERA_GPU_PATH is sm90, but {} has compute capability {}.{}. Unset it.",
+         static_cast<const char*>(properties.name), properties.major, properties.minor);
+  }
+  return properties.major == 9 && requested != GpuPath::sm80 ? Path::sm90 : Path::sm80;
 }
 
 class CudaBackend final : public Backend {
@@ -41,8 +60,10 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(const Stream& stream)
       : index_(stream.gpu().value()),
         properties_(open_device(index_)),
+        path_(choose_path(properties_)),
         stream_(stream),
-        queue_(native_handle(stream), describe_chip(index_)) {}
+        queue_(native_handle(stream), describe_chip(index_, path_)),
+        sm80_queue_(queue_.stream(), queue_.chip()) {}
 
   const Stream& stream() const override { return stream_; }
 
@@ -60,18 +81,25 @@ class CudaBackend final : public Backend {
 
   DType activation_dtype(DType weight_dtype) const override { return weight_dtype; }
 
+  InputCodes input_codes(const Quantization& how) const override {
+    return path_ == Path::sm80 ? sm80_input_codes(how) : how.input;
+  }
+
   int64_t scratch_bytes(const Workload& workload) const override {
     check_supported(workload);
     Workspace measure;
-    AttentionWork::carve(measure, workload, queue_.num_sms());
-    carve_reordered(measure, workload);
+    carve(measure, workload);
     return measure.used_bytes();
   }
 
   void configure(const Workload& workload, void* scratch) override {
     Workspace memory(scratch);
-    work_ = AttentionWork::carve(memory, workload, queue_.num_sms());
-    reordered_ = carve_reordered(memory, workload);
+    scratch_ = carve(memory, workload);
+    if (uint32_t* counts = scratch_.splits.num_finished) {
+      check(cudaMemsetAsync(counts, 0, SplitMemory::num_counts(queue_.num_sms()) * sizeof *counts, queue().stream()),
+            "starting");
+    }
+    dtype_ = workload.dtype;
     deterministic_ = workload.deterministic;
     graphs_.clear();
     landing_.reset();
@@ -86,11 +114,14 @@ class CudaBackend final : public Backend {
            weight.num_inputs);
     }
     const Quantization& how = weight.quantization;
-    if (how.input == InputCodes::fp8 && how.group_size % 128 != 0) {
+    if (weight.dtype == DType::fp32 && how.codes != Codes::none) {
+      fail("the GPU runs quantized weights in bf16 and fp16. Pass --dtype bf16, or --device cpu for fp32.");
+    }
+    if (input_codes(how) == InputCodes::fp8 && how.group_size % 128 != 0) {
       fail("with FP8 inputs the GPU needs groups that are multiples of 128, but this model's have {}. Use w4a16.",
            how.group_size);
     }
-    return blocks_of(weight).bytes();
+    return blocks_of(as_packed(weight)).bytes();
   }
 
   // The rows go up in pieces, and a kernel converts and reorders each.
@@ -108,8 +139,8 @@ class CudaBackend final : public Backend {
                               line_stride * element_bytes, line * element_bytes, num_lines, cudaMemcpyHostToDevice,
                               queue().stream()),
             "loading weights");
-      cuda::pack_rows(queue_, weight, first_row + done,
-                      {landing_.get(), rows.dtype, count, transposed ? 1 : line, transposed ? line : 1});
+      const HostRows landed{landing_.get(), rows.dtype, count, transposed ? 1 : line, transposed ? line : 1};
+      on_path(weight.dtype, [&](auto& queue) { cuda::pack_rows(queue, as_packed(weight), first_row + done, landed); });
     }
   }
 
@@ -127,14 +158,14 @@ class CudaBackend final : public Backend {
         upload(to, from + done * per_row, count * per_row * sizeof(T));
         return to;
       };
-      cuda::pack_codes(queue_, weight, first_row + done,
-                       {send(rows.codes, weight.num_inputs), send(rows.scales, num_groups),
-                        send(rows.zero_points, num_groups), count});
+      const HostCodes landed{send(rows.codes, weight.num_inputs), send(rows.scales, num_groups),
+                             send(rows.zero_points, num_groups), count};
+      on_path(weight.dtype, [&](auto& queue) { cuda::pack_codes(queue, as_packed(weight), first_row + done, landed); });
     }
   }
 
   void randomize(const Weight& weight, uint64_t seed, float deviation) override {
-    cuda::randomize(queue(), weight, seed, deviation);
+    on_path(weight.dtype, [&](auto& queue) { cuda::randomize(queue, as_packed(weight), seed, deviation); });
   }
 
   void upload(void* to, const void* from, int64_t bytes) override { copy(to, from, bytes); }
@@ -155,35 +186,72 @@ class CudaBackend final : public Backend {
     queue_.fence();
   }
 
-  void prepare(const Batch& batch) override { cuda::prepare(queue(), batch, work_); }
-  void embed(const Embed& op) override { cuda::embed(queue(), op); }
-  void add_norm(const AddNorm& op) override { cuda::add_norm(queue(), op); }
-  void rope_angles(const RopeAngles& op) override { cuda::rope_angles(queue(), op); }
-  void rope_store(const RopeStore& op) override { cuda::rope_store(queue(), op); }
-  void attention(const Attention& op) override { cuda::attention(queue(), op, work_); }
-  void route(const Route& op) override { cuda::route(queue(), op); }
-  void combine(const Combine& op) override { cuda::combine(queue(), op); }
-  void adapt(const Adapt& op) override { cuda::adapt(queue(), op, deterministic_); }
-  void copy_pages(const CopyPages& op) override { cuda::copy_pages(queue(), op); }
-  void edit_logits(const EditLogits& op) override { cuda::edit_logits(queue(), op); }
-  void find_candidates(const FindCandidates& op) override { cuda::find_candidates(queue(), op); }
-  void sample(const Sample& op) override { cuda::sample(queue(), op); }
-  void score(const Score& op) override { cuda::score(queue(), op); }
+  void prepare(const Batch& batch) override {
+    on_path(dtype_, [&](auto& queue) { cuda::prepare(queue, batch, scratch_.attention); });
+  }
+  void embed(const Embed& op) override {
+    on_path(dtype_, [&](auto& queue) { cuda::embed(queue, op); });
+  }
+  void add_norm(const AddNorm& op) override {
+    on_path(dtype_, [&](auto& queue) { cuda::add_norm(queue, op); });
+  }
+  void rope_angles(const RopeAngles& op) override {
+    on_path(dtype_, [&](auto& queue) { cuda::rope_angles(queue, op); });
+  }
+  void rope_store(const RopeStore& op) override {
+    on_path(dtype_, [&](auto& queue) { cuda::rope_store(queue, op); });
+  }
+  void attention(const Attention& op) override {
+    on_path(dtype_, [&](auto& queue) { cuda::attention(queue, op, scratch_.attention); });
+  }
+  void route(const Route& op) override {
+    on_path(dtype_, [&](auto& queue) { cuda::route(queue, op); });
+  }
+  void combine(const Combine& op) override {
+    on_path(dtype_, [&](auto& queue) { cuda::combine(queue, op); });
+  }
+  void adapt(const Adapt& op) override {
+    on_path(dtype_, [&](auto& queue) { cuda::adapt(queue, op, deterministic_); });
+  }
+  void copy_pages(const CopyPages& op) override {
+    on_path(dtype_, [&](auto& queue) { cuda::copy_pages(queue, op); });
+  }
+  void edit_logits(const EditLogits& op) override {
+    on_path(dtype_, [&](auto& queue) { cuda::edit_logits(queue, op); });
+  }
+  void find_candidates(const FindCandidates& op) override {
+    on_path(dtype_, [&](auto& queue) { cuda::find_candidates(queue, op); });
+  }
+  void sample(const Sample& op) override {
+    on_path(dtype_, [&](auto& queue) { cuda::sample(queue, op); });
+  }
+  void score(const Score& op) override {
+    on_path(dtype_, [&](auto& queue) { cuda::score(queue, op); });
+  }
 
   void linear(const Linear& op) override {
-    cuda::linear(queue(), op, plan_gemm(op.out.num_rows, blocks_of(op.weight), queue_.chip(), !deterministic_),
-                 reordered_);
+    select();
+    if (runs_sm80(dtype_)) return cuda::linear(sm80_queue_, op, scratch_.splits, scratch_.reordered);
+    cuda::linear(queue_, op, plan_gemm(op.out.num_rows, blocks_of(op.weight), queue_.chip(), !deterministic_),
+                 scratch_.reordered);
   }
 
  private:
   static constexpr int64_t landing_bytes = 16 << 20;
 
-  static void* carve_reordered(Workspace& memory, const Workload& workload) {
-    return memory.take<uint16_t>(int64_t{workload.limits.max_tokens} * round_up(workload.max_ordered_inputs, 128));
+  bool runs_sm80(DType dtype) const { return path_ == Path::sm80 || dtype == DType::fp32; }
+
+  Weight as_packed(const Weight& weight) const { return path_ == Path::sm80 ? sm80_weight(weight) : weight; }
+
+  Scratch carve(Workspace& memory, const Workload& workload) const {
+    const bool sm80 = runs_sm80(workload.dtype);
+    const int64_t num_ordered = int64_t{workload.limits.max_tokens} * round_up(workload.max_ordered_inputs, 128);
+    return {AttentionWork::carve(memory, workload, queue_.num_sms(), sm80),
+            memory.take<std::byte>(num_ordered * size_of(workload.dtype)),
+            sm80 && !workload.deterministic ? SplitMemory::carve(memory, queue_.num_sms()) : SplitMemory{}};
   }
 
   static void check_supported(const Workload& workload) {
-    if (workload.dtype == DType::fp32) fail("the GPU runs bf16 and fp16. Pass --dtype bf16, or --device cpu for fp32.");
     if (workload.width % 8 != 0 || workload.width > max_norm_width) {
       fail("the GPU runs hidden sizes that are multiples of 8 up to {}, but this model's is {}. Pass --device cpu.",
            max_norm_width, workload.width);
@@ -205,6 +273,12 @@ class CudaBackend final : public Backend {
 
   // CUDA's current device belongs to the calling thread, and any thread may call.
   void select() const { check(cudaSetDevice(index_), "running"); }
+
+  // Calls `enqueue` with the queue of the path that runs this type.
+  void on_path(DType dtype, const auto& enqueue) {
+    select();
+    runs_sm80(dtype) ? enqueue(sm80_queue_) : enqueue(queue_);
+  }
 
   GraphInstance capture(const std::function<void()>& enqueue) {
     const char* doing = "recording a graph";
@@ -228,14 +302,16 @@ class CudaBackend final : public Backend {
 
   int index_;
   cudaDeviceProp properties_;
+  Path path_;
   Stream stream_;
   Queue queue_;
+  Sm80Queue sm80_queue_;  // on the same stream; its kernels never overlap, so it needs no fences
   std::array<StreamEvent, num_markers> markers_;
   std::map<GraphKey, GraphInstance> graphs_;
-  AttentionWork work_;
+  Scratch scratch_;
+  DType dtype_ = DType::bf16;
   bool deterministic_ = false;
-  void* reordered_ = nullptr;  // the input of a Linear that has an order
-  Buffer landing_;             // for weights on their way in
+  Buffer landing_;  // for weights on their way in
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The way in to the Hopper back end. It exists in every build; one made without CUDA can only say so.
+// The way in to the GPU back end. It exists in every build; one made without CUDA can only say so.
 #pragma once
 
 #include <memory>

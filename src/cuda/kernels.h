@@ -14,7 +14,7 @@ inline constexpr int max_experts = tile::detail::max_gemm_experts;
 inline constexpr int max_chosen_experts = 32;
 inline constexpr int max_sorted_rows = 1 << 23;  // a step's tokens times the experts that each takes
 
-Chip describe_chip(int device_index);
+Chip describe_chip(int device_index, Path path = Path::sm90);
 
 // The rows are in device memory here.
 void pack_rows(Queue& queue, const Weight& weight, int32_t first_row, const HostRows& rows);
