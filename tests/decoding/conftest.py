@@ -13,5 +13,5 @@ def subject(request, tessera, device, tmp_path_factory):
     if request.param not in PUBLISHED:
         return tiny_subject(tessera, request.param, device, tmp_path_factory.mktemp(request.param))
     if device != "cpu":
-        pytest.skip("published models are compared in fp32, which only the CPU has")
+        pytest.skip("published models are compared in fp32, on the CPU")
     return published_subject(tessera, request.param)

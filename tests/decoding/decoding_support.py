@@ -26,7 +26,7 @@ class Subject:
 
     @property
     def is_exact(self):
-        """A GPU has no fp32, so there a close race may go either way."""
+        """A GPU is tested in fp16, so there a close race may go either way."""
         return self.device == "cpu"
 
     @property

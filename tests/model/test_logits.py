@@ -110,10 +110,10 @@ def tessera_logits(request, build_dir, folders):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_fp32_logits_match_transformers_to_rounding(name, folders, tessera_logits):
+def test_fp32_logits_match_transformers_to_rounding(name, device, folders, tessera_logits):
     truth = reference_logits(name, folders(name)[0], "fp32")
-    ours = tessera_logits(name, "cpu", "fp32")
-    print(f"{name} cpu fp32: largest error {(ours - truth).abs().max():.2e}")
+    ours = tessera_logits(name, device, "fp32")
+    print(f"{name} {device} fp32: largest error {(ours - truth).abs().max():.2e}")
     assert truth.std() > 0.5
     torch.testing.assert_close(ours, truth, rtol=0, atol=5e-5)
 

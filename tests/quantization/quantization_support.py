@@ -1,7 +1,9 @@
 """Small seeded models, and what transformers computes from them when weights, inputs or the cache are rounded."""
 
 import copy
+import functools
 import json
+import os
 import subprocess
 
 import torch
@@ -89,6 +91,16 @@ def round_symmetric(values, kind, scale=None):
     steps = values.float() / scale
     codes = steps.clamp(-448, 448).to(FP8).float() if kind == "fp8" else steps.round().clamp(-128, 127)
     return (codes * scale).to(values.dtype)
+
+
+@functools.cache
+def inputs_on(device, kind):
+    """What a device rounds a mode's inputs to. Only Hopper's kernels take FP8."""
+    if device == "cpu" or kind != "fp8":
+        return kind
+    query = ["nvidia-smi", "--id=0", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    is_hopper = subprocess.check_output(query, text=True).startswith("9.")
+    return kind if is_hopper and os.environ.get("TESSERA_GPU_PATH", "").lower() != "sm80" else None
 
 
 def round_inputs(model, kind, modules, scales=None):

@@ -11,6 +11,7 @@ import torch
 from quantization_packing import as_awq, as_bytes, as_gptq, as_packed, round_weight
 from quantization_support import (
     assert_agrees,
+    inputs_on,
     logprobs_of,
     open_model,
     projections,
@@ -181,7 +182,9 @@ def test_a_checkpoint_gives_the_logits_of_its_dequantized_weights(name, device, 
     scales = format.input_scale and dict.fromkeys(modules, 6 / (448 if format.inputs == "fp8" else 127))
     folder = write_variant(source, tmp_path / "stored", stored, quantization_config=format.settings)
     ours = program.logprobs(folder, *format.flags, device=device)
-    assert_agrees(ours, round_inputs(model, format.inputs, modules, scales), device, format.inputs is not None)
+    assert_agrees(
+        ours, round_inputs(model, inputs_on(device, format.inputs), modules, scales), device, format.inputs is not None
+    )
 
 
 @pytest.mark.parametrize(
@@ -206,7 +209,7 @@ def test_quantizing_while_loading_rounds_to_the_nearest(
     as_rows = (lambda weight: weight.T) if family == "gpt2" else (lambda weight: weight)
     for module in modules:
         values[f"{module}.weight"] = as_rows(round_weight(as_rows(values[f"{module}.weight"]), kind, **rounding).values)
-    model = round_inputs(open_model(write_variant(source, tmp_path, values)), inputs, modules)
+    model = round_inputs(open_model(write_variant(source, tmp_path, values)), inputs_on(device, inputs), modules)
     assert_agrees(program.logprobs(source, "--quantize", *flags, device=device), model, device, inputs is not None)
 
 

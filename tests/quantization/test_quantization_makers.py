@@ -7,6 +7,7 @@ from quantization_packing import as_awq, as_gptq, round_weight
 from quantization_support import (
     PROMPTS,
     assert_agrees,
+    inputs_on,
     logprobs_of,
     open_model,
     projections,
@@ -38,7 +39,9 @@ def check_against_transformers(program, device, folder, inputs):
     scales = {module: stored[name].item() for module in modules if (name := f"{module}.input_scale") in stored}
     unrounded = logprobs_of(plain)
     ours = program.logprobs(folder, device=device)
-    assert_agrees(ours, round_inputs(plain, inputs, modules, scales or None), device, inputs is not None)
+    assert_agrees(
+        ours, round_inputs(plain, inputs_on(device, inputs), modules, scales or None), device, inputs is not None
+    )
     if inputs and device == "cpu":
         # compressed-tensors rounds inputs a little differently: it takes INT8's largest to 127.5, and has groups.
         assert rms(ours - logprobs_of(model)) < 2 * rms(ours - unrounded)
