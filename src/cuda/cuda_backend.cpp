@@ -236,6 +236,11 @@ class CudaBackend final : public Backend {
                  scratch_.reordered);
   }
 
+  Sm80Queue* sm80_queue() {
+    select();
+    return path_ == Path::sm80 ? &sm80_queue_ : nullptr;
+  }
+
  private:
   static constexpr int64_t landing_bytes = 16 << 20;
 
@@ -316,6 +321,7 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
+Sm80Queue* sm80_queue_of(Backend& backend) { return dynamic_cast<CudaBackend&>(backend).sm80_queue(); }
 Queue& queue_of(Backend& backend) { return dynamic_cast<CudaBackend&>(backend).queue(); }
 
 }  // namespace cuda

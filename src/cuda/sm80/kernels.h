@@ -18,6 +18,9 @@ constexpr Weight sm80_weight(Weight weight) {
   return weight;
 }
 
+// Of a back end from make_cuda_backend(), whose device becomes the calling thread's. Null if it runs Hopper's kernels.
+Sm80Queue* sm80_queue_of(Backend& backend);
+
 void pack_rows(Sm80Queue& queue, const Weight& weight, int32_t first_row, const HostRows& rows);
 void pack_codes(Sm80Queue& queue, const Weight& weight, int32_t first_row, const HostCodes& rows);
 void randomize(Sm80Queue& queue, const Weight& weight, uint64_t seed, float deviation);
