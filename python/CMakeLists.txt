@@ -19,9 +19,10 @@ if(SKBUILD)
   # The engine starts other ranks with the program that it finds beside itself.
   install(TARGETS _native tessera COMPONENT python LIBRARY DESTINATION tessera RUNTIME DESTINATION tessera)
   install(FILES _tessera_command.py COMPONENT python DESTINATION .)
-  install(COMPONENT python CODE "
+  install(CODE "
     execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND [[${PROJECT_SOURCE_DIR}/scripts/licenses]]
-      [[${PROJECT_BINARY_DIR}]] [[${SKBUILD_METADATA_DIR}/licenses]] [[${Python_EXECUTABLE}]])")
+      [[${PROJECT_BINARY_DIR}]] [[${SKBUILD_METADATA_DIR}/licenses]] [[${Python_EXECUTABLE}]])"
+    COMPONENT python)
   return()
 endif()
 

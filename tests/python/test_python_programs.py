@@ -43,8 +43,10 @@ def test_the_benchmark_prints_a_ratio(letters, build_dir):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_pip_installs_it_in_a_clean_environment(source, tmp_path):
     """`git` installs the last commit, not the working tree."""
-    # With this base, ccache finds the objects of the checkout's own build.
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"CCACHE_BASEDIR": "/"}
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    # So that ccache can use the objects of the checkout's own build. pip clones into TMPDIR.
+    environment |= {"CCACHE_BASEDIR": str(ROOT if source == "wheel" else tmp_path), "TMPDIR": str(tmp_path)}
+    environment.setdefault("CXX", "c++")
     outside = {"cwd": tmp_path, "env": environment}
     output_of(sys.executable, "-m", "venv", "clean", **outside)
     programs = tmp_path / "clean/bin"
