@@ -1,18 +1,10 @@
 // Decode attention over an 8-bit cache. Widening in shared memory, as prefill does, would move seven bytes there for
 // each one that is fetched. So here codes go straight to registers, where they become exact fp16 operands of one warp's
-// matrix instructions. One warp fetches granules and one prepares queries. Four take a strip of each granule, and join
-// their results at the end.
-#include "cuda/attention_task.cuh"
-#include "tessera/tile/arch/hopper.h"
-#include "tessera/tile/arch/tma.cuh"
-#include "tessera/tile/arch/warp_mma.cuh"
-#include "tessera/tile/ring.cuh"
+// matrix instructions.
+#include "cuda/attention_decode.cuh"
 
 namespace tessera::cuda {
 namespace {
-
-constexpr int consumer_warps = key_granule / strip_keys;
-constexpr int threads = (consumer_warps + 2) * warp_threads;
 
 // A power of two that takes the largest of some magnitudes to [2^14, 2^15), which leaves the most of fp16's range
 // below.
@@ -34,105 +26,76 @@ class Fp16Gain {
   int exponent_ = 15;  // biased, of the largest magnitude
 };
 
-template <DType dtype, int head_size>
-struct CodesDecode {
+template <DType dtype, int padded_size>
+struct CodesCache {
+  static constexpr int head_size = padded_size;
+  static constexpr int joined_rows = 8;
   static constexpr bool is_fp8 = dtype == DType::fp8;
   static constexpr int num_tiles = head_size / StripLayout::tile_columns;
-  static constexpr int blocks_per_sm = decode_blocks_per_sm(head_size);
-  static constexpr int stage_bytes = 2 * consumer_warps * StripLayout::of({0, 0, head_size}, 0, dtype).strip_bytes;
 
-  // Each warp's result for half of the tile's rows.
-  struct Results {
-    float4 outputs[consumer_warps][8][head_size / 4];
-    float log2_weights[consumer_warps][8];
-  };
-  // The next task's, as each lane holds them.
-  struct StagedQueries {
-    uint4 tiles[num_tiles][warp_threads];
-    float scale;  // undoes the gain that brought them into fp16's range
-  };
-  static constexpr int num_stages =
-      ((blocks_per_sm == 2 ? half_sm_shared_bytes : max_shared_bytes) - sizeof(Results) - sizeof(StagedQueries) - 256) /
-      stage_bytes;
-
-  struct Shared {
-    std::byte stages[num_stages][stage_bytes];
-    Results results;
-    StagedQueries queries;
-    Ring<1> query_ring;
-    Ring<num_stages> ring;
-    bool merges;
-  };
-
-  using Queries = RegisterTile<fp16, head_size>;
+  using Parameters = AttentionParameters;
   using Scores = Accumulator<strip_keys>;
   // Of each tile's 16 columns, the even ones come first and then the odd ones.
   using Output = Accumulator<head_size>;
 
-  // Each lane looks up one granule's page, so that 32 lookups cost one latency.
-  __device__ static void load_granules(const AttentionParameters& p, Shared& shared) {
-    const int lane = threadIdx.x % warp_threads;
-    Cursor<num_stages> cursor;
-    for_each_task<true>(p, [&](const AttentionTask& task) {
-      for (int first = task.first_key; first < task.end_key; first += warp_threads * key_granule) {
-        const int key = first + lane * key_granule, count = min(key_granule, task.end_key - key);
-        const int page = count > 0 ? task.page_of(p.op, key) : 0;
-        const int bytes = 2 * ceil_div(count, strip_keys) * p.strips.strip_bytes;
-        const std::byte* from = static_cast<const std::byte*>(p.op.cache.data) +
-                                p.strips.strip(page, task.kv_head, key % p.strips.page_size, false);
-#pragma unroll 1
-        for (int turn = 0; turn < warp_threads && first + turn * key_granule < task.end_key; ++turn) {
-          task.wait_for_keys(first + (turn + 1) * key_granule);
-          if (Cursor<num_stages> own = cursor; lane == turn) {
-            const int stage = shared.ring.acquire(own, bytes);
-            bulk_load(shared.stages[stage], from, bytes, shared.ring.full(stage), Reuse::once);
-          }
-          cursor.advance();
-          __syncwarp();
-        }
-      }
-    });
+  struct alignas(16) Granule {
+    std::byte bytes[2 * strip_warps * StripLayout::of({0, 0, head_size}, 0, dtype).strip_bytes];
+  };
+  // As each lane holds them.
+  struct Queries {
+    uint4 tiles[num_tiles][warp_threads];
+    float scale;  // undoes the gain that brought them into fp16's range
+  };
+
+  __device__ static bool stores_keys(const Parameters&) { return false; }
+  __device__ static int strip_bytes(const Parameters& p) { return p.strips.strip_bytes; }
+
+  __device__ static int64_t place(const Parameters& p, const AttentionTask& task, int page, int key) {
+    return p.strips.strip(page, task.kv_head, key % p.strips.page_size, false);
+  }
+
+  __device__ static void load(const Parameters& p, Granule& to, int64_t first_byte, int num_strips, Barrier& full) {
+    bulk_load(to.bytes, static_cast<const std::byte*>(p.op.cache.data) + first_byte, 2 * num_strips * strip_bytes(p),
+              full, Reuse::once);
   }
 
   // A lane takes four neighbouring columns of each tile, as it does of the keys. Rows and columns that do not exist are
   // zeros.
-  __device__ static void stage_queries(const AttentionParameters& p, Shared& shared) {
+  template <class Wait>
+  __device__ static void stage_queries(const Parameters& p, const AttentionTask& task, Queries& to,
+                                       Wait wait_for_room) {
     const int lane = threadIdx.x % warp_threads, size = p.op.heads.size;
     const QueryRow rows[2] = {QueryRow::of(p.tiling, lane / 4), QueryRow::of(p.tiling, lane / 4 + 8)};
     const auto to_floats = [&](uint32_t pair) {
       return p.op.qkv.dtype == DType::bf16 ? unpack<bf16>(pair) : unpack<fp16>(pair);
     };
-    Cursor<1> cursor;
-    for_each_task<true>(p, [&](const AttentionTask& task) {
-      wait_for_previous_kernel();
-      uint2 fours[2][num_tiles];
-      uint32_t largest = 0;  // a pair of magnitudes
+    wait_for_previous_kernel();
+    uint2 fours[2][num_tiles];
+    uint32_t largest = 0;  // a pair of magnitudes
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const uint16_t* from = row_of<uint16_t>(p.op.qkv, task.first_token + rows[row].token) +
-                               (task.first_head + rows[row].head) * size + lane % 4 * 4;
-        const int num_columns = rows[row].in(task) ? size : 0;
-#pragma unroll
-        for (int tile = 0; tile < num_tiles; ++tile) {
-          const uint2 four = tile * 16 < num_columns ? *reinterpret_cast<const uint2*>(from + tile * 16) : uint2{};
-          largest = __vimax3_u16x2(largest, four.x & 0x7fff7fff, four.y & 0x7fff7fff);
-          fours[row][tile] = four;
-        }
-      }
-      Fp16Gain gain;
-      gain.admit(fmaxf(to_floats(largest).x, to_floats(largest).y));
-      const auto to_fp16 = [&](uint32_t pair) {
-        return pack<fp16>(to_floats(pair).x * gain.value(), to_floats(pair).y * gain.value());
-      };
-      shared.query_ring.wait_until_free(cursor);
+    for (int row = 0; row < 2; ++row) {
+      const uint16_t* from = row_of<uint16_t>(p.op.qkv, task.first_token + rows[row].token) +
+                             (task.first_head + rows[row].head) * size + lane % 4 * 4;
+      const int num_columns = rows[row].in(task) ? size : 0;
 #pragma unroll
       for (int tile = 0; tile < num_tiles; ++tile) {
-        const uint2 upper = fours[0][tile], lower = fours[1][tile];
-        shared.queries.tiles[tile][lane] = {to_fp16(upper.x), to_fp16(lower.x), to_fp16(upper.y), to_fp16(lower.y)};
+        const uint2 four = tile * 16 < num_columns ? *reinterpret_cast<const uint2*>(from + tile * 16) : uint2{};
+        largest = __vimax3_u16x2(largest, four.x & 0x7fff7fff, four.y & 0x7fff7fff);
+        fours[row][tile] = four;
       }
-      if (lane == 0) shared.queries.scale = gain.inverse();
-      shared.query_ring.full(0).arrive();
-    });
+    }
+    Fp16Gain gain;
+    gain.admit(fmaxf(to_floats(largest).x, to_floats(largest).y));
+    const auto to_fp16 = [&](uint32_t pair) {
+      return pack<fp16>(to_floats(pair).x * gain.value(), to_floats(pair).y * gain.value());
+    };
+    wait_for_room();
+#pragma unroll
+    for (int tile = 0; tile < num_tiles; ++tile) {
+      const uint2 upper = fours[0][tile], lower = fours[1][tile];
+      to.tiles[tile][lane] = {to_fp16(upper.x), to_fp16(lower.x), to_fp16(upper.y), to_fp16(lower.y)};
+    }
+    if (lane == 0) to.scale = gain.inverse();
   }
 
   // The bytes of `four` that the selector's nibbles name, as two pairs. In fp8, the nibble 4 gives zero.
@@ -151,16 +114,19 @@ struct CodesDecode {
     return strip + tile * StripLayout::tile_bytes + threadIdx.x % warp_threads * 16;
   }
 
-  __device__ static Scores score(const Queries& queries, const std::byte* keys) {
+  template <class QueryAt>
+  __device__ static Scores score(QueryAt query_at, const std::byte* keys) {
     Scores sums[2] = {};  // two chains of dependent products for each eight keys
 #pragma unroll
     for (int tile = 0; tile < num_tiles; tile += 2) {
       uint32_t codes[4];
       load_matrices(codes, tile_row(keys, tile));
+      const uint4 first = query_at(tile), second = query_at(tile + 1);
+      const uint32_t queries[2][4] = {{first.x, first.y, first.z, first.w}, {second.x, second.y, second.z, second.w}};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const uint2 pairs = is_fp8 ? fp8_to_fp16(codes[i]) : widen(codes[i], 0x3210);
-        warp_product(sums[i / 2].values + i % 2 * 4, queries.pairs + 4 * (tile + i / 2), pairs.x, pairs.y);
+        warp_product(sums[i / 2].values + i % 2 * 4, queries[i / 2], pairs.x, pairs.y);
       }
     }
 #pragma unroll
@@ -207,130 +173,59 @@ struct CodesDecode {
     for (int i = 0; i < Scores::count; ++i) scores.values[i] *= by_token[i / 4 * 2 + i % 2] * factor;
   }
 
-  __device__ static void consume(const AttentionParameters& p, Shared& shared, int warp) {
-    const int first_row = threadIdx.x % warp_threads / 4;
-    const QueryRow rows[2] = {QueryRow::of(p.tiling, first_row), QueryRow::of(p.tiling, first_row + 8)};
-    Cursor<1> query_cursor;
-    Cursor<num_stages> cursor;
-    for_each_task<true>(p, [&](const AttentionTask& task) {
-      wait_for_previous_kernel();
-      shared.query_ring.receive(query_cursor);
-      Queries queries;
+  // One warp's work on a task.
+  class Reader {
+   public:
+    __device__ Reader(const Parameters&, const Queries& staged) : staged_(staged), query_scale_(staged.scale) {
 #pragma unroll
-      for (int tile = 0; tile < num_tiles; ++tile) {
-        const uint4 pairs = shared.queries.tiles[tile][threadIdx.x % warp_threads];
-        uint32_t* to = queries.pairs + 4 * tile;
-        to[0] = pairs.x, to[1] = pairs.y, to[2] = pairs.z, to[3] = pairs.w;
-      }
-      const float query_scale = shared.queries.scale;
-      shared.query_ring.release_by_each_lane(0);
+      for (int tile = 0; tile < num_held; ++tile) held_[tile] = staged.tiles[tile][threadIdx.x % warp_threads];
+      if (is_fp8) gain_.admit(1);
+    }
 
-      Output output{};
-      OnlineSoftmax softmax(p.scale);
-      Fp16Gain gain;  // of the weights, which carry their values' scales
-      if (is_fp8) gain.admit(1);
+    // `num_keys` counts from the strip to the task's end.
+    template <class Edit>
+    __device__ void attend(const Parameters& p, Granule& granule, int strip, int num_keys, bool /*ends_sequence*/,
+                           OnlineSoftmax& softmax, Output& output, Edit edit) {
+      const int lane = threadIdx.x % warp_threads;
+      const std::byte* keys = granule.bytes + 2 * strip * strip_bytes(p);
+      const std::byte* values = keys + strip_bytes(p);
+      const Four scales = token_scales(p, values, num_keys);
+      const float shrink = is_fp8 ? 1 : gain_.admit(fmaxf(fmaxf(scales[0], scales[1]), fmaxf(scales[2], scales[3])));
+      Scores scores = score([&](int tile) { return tile < num_held ? held_[tile] : staged_.tiles[tile][lane]; }, keys);
+      multiply(scores, token_scales(p, keys, strip_keys), query_scale_);
+      edit(scores);
+      softmax.weigh<0>(scores);
+      if (__any_sync(0xffffffff, softmax.has_new_maximum() || shrink != 1)) softmax.correct(output, shrink);
+      multiply(scores, scales, gain_.value());
+      add_values(scores, values, num_keys, output);
+    }
 
-#pragma unroll 1
-      for (int granule = task.first_key; granule < task.end_key; granule += key_granule) {
-        const int stage = shared.ring.receive(cursor), key = granule + warp * strip_keys, num_keys = task.end_key - key;
-        if (num_keys > 0) {
-          const std::byte* keys = shared.stages[stage] + 2 * warp * p.strips.strip_bytes;
-          const std::byte* values = keys + p.strips.strip_bytes;
-          const Four scales = token_scales(p, values, num_keys);
-          const float shrink = is_fp8 ? 1 : gain.admit(fmaxf(fmaxf(scales[0], scales[1]), fmaxf(scales[2], scales[3])));
-          Scores scores = score(queries, keys);
-          multiply(scores, token_scales(p, keys, strip_keys), query_scale);
-          edit_scores(p, task, 0, rows, key, scores);
-          softmax.weigh<0>(scores);
-          if (__any_sync(0xffffffff, softmax.has_new_maximum() || shrink != 1)) softmax.correct(output, shrink);
-          multiply(scores, scales, gain.value());
-          add_values(scores, values, num_keys, output);
-        }
-        shared.ring.release(stage);
-      }
+    __device__ float value_scale(const Parameters& p) const { return p.value_scale * gain_.inverse(); }
 
-      softmax.normalise(output, p.value_scale * gain.inverse());
-      join_warps(p, shared.results, task, warp, output, softmax);
-      if (task.num_splits > 1) merge_splits<head_size>(p, task, shared.merges);
-    });
-  }
+   private:
+    static constexpr int num_held = std::min(num_tiles, 12);  // more would spill
 
-  __device__ static void join_warps(const AttentionParameters& p, Results& results, const AttentionTask& task, int warp,
-                                    const Output& output, const OnlineSoftmax& softmax) {
-    const int lane = threadIdx.x % warp_threads;
+    const Queries& staged_;
+    uint4 held_[num_held];
+    float query_scale_;
+    Fp16Gain gain_;  // of the weights, which carry their values' scales
+  };
+
+  __device__ static void store_row(const Output& output, int half, float* to) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int num_rows = min(task.num_tokens * p.tiling.heads - 8 * half, 8);
-      if (num_rows <= 0) return;
-      sync_threads(1, warpgroup_threads);
-      if (lane / 4 < num_rows) {
-        results.log2_weights[warp][lane / 4] = softmax.log2_denominator(half);
-#pragma unroll
-        for (int tile = 0; tile < num_tiles; ++tile) {
-          const float* x = output.values + 8 * tile + 2 * half;
-          results.outputs[warp][lane / 4][4 * tile + lane % 4] = {x[0], x[4], x[1], x[5]};
-        }
-      }
-      sync_threads(1, warpgroup_threads);
-#pragma unroll 1
-      for (int piece = threadIdx.x; piece < num_rows * head_size / 4; piece += warpgroup_threads) {
-        const int row = piece * 4 / head_size, column = piece * 4 % head_size;
-        float weights[consumer_warps];
-        float4 parts[consumer_warps];
-#pragma unroll
-        for (int i = 0; i < consumer_warps; ++i) {
-          weights[i] = results.log2_weights[i][row], parts[i] = results.outputs[i][row][column / 4];
-        }
-        Blend blend;
-        blend.add(weights, parts);
-        if (task.num_splits == 1) {
-          store_output(p, task, 8 * half + row, column, blend.output());
-        } else {
-          const int at = partial_row(p, task, task.split, 8 * half + row);
-          if (column == 0) p.work.partial_weights[at] = blend.log2_weight();
-          blend.output().store(p.work.partial_outputs + at * head_size + column);
-        }
-      }
+    for (int tile = 0; tile < num_tiles; ++tile) {
+      const float* x = output.values + 8 * tile + 2 * half;
+      reinterpret_cast<float4*>(to)[4 * tile + threadIdx.x % 4] = {x[0], x[4], x[1], x[5]};
     }
   }
 };
-
-template <class Kernel>
-__global__ void __launch_bounds__(threads, Kernel::blocks_per_sm)
-    codes_decode_kernel(const __grid_constant__ AttentionParameters p) {
-  auto& shared = dynamic_shared<typename Kernel::Shared>();
-  const int warp = warp_index();
-
-  allow_next_kernel();
-  if (threadIdx.x == 0) {
-    shared.query_ring.init(consumer_warps * warp_threads, warp_threads);
-    shared.ring.init(consumer_warps);
-    publish_barriers();
-  }
-  __syncthreads();
-
-  if (warp == consumer_warps) {
-    Kernel::load_granules(p, shared);
-  } else if (warp > consumer_warps) {
-    Kernel::stage_queries(p, shared);
-  } else {
-    Kernel::consume(p, shared, warp);
-    outlast_previous_kernel();
-  }
-}
-
-template <class Kernel>
-void enqueue_decode(Queue& queue, const AttentionParameters& p) {
-  enqueue(queue, "computing attention", codes_decode_kernel<Kernel>,
-          {.grid = decode_grid(p), .threads = threads, .shared_bytes = sizeof(typename Kernel::Shared)}, p);
-}
 
 }  // namespace
 
 void enqueue_codes_decode(Queue& queue, const AttentionParameters& p) {
   with_head_size(p.op.heads, [&]<int size> {
-    if (p.op.cache.dtype == DType::fp8) return enqueue_decode<CodesDecode<DType::fp8, size>>(queue, p);
-    enqueue_decode<CodesDecode<DType::int8, size>>(queue, p);
+    if (p.op.cache.dtype == DType::fp8) return enqueue_decode<CodesCache<DType::fp8, size>>(queue, p);
+    enqueue_decode<CodesCache<DType::int8, size>>(queue, p);
   });
 }
 

@@ -1,6 +1,6 @@
-// Flash attention over pages with wgmma, for prefill and for decode over a 16-bit cache. Persistent blocks walk the
-// lists that `prepare` made: producer warps load queries, keys and values, and each consumer warpgroup overlaps the
-// softmax of one block of keys with the product of the block before.
+// Prefill attention over pages with wgmma. Persistent blocks walk the lists that `prepare` made: producer warps load
+// queries, keys and values, and each consumer warpgroup overlaps the softmax of one block of keys with the product of
+// the block before.
 #pragma once
 
 #include "cuda/attention_widen.cuh"
@@ -12,28 +12,25 @@ struct FlashMaps {
   CUtensorMap queries, granules, strips;
 };
 
-enum class FlashJob : uint8_t { decode, prefill, prefill_codes };
-
-template <Half T, int head_size, FlashJob job>
+// With `widens`, the cache holds 8-bit codes.
+template <Half T, int head_size, bool widens>
 struct FlashAttention {
-  static constexpr bool decode = job == FlashJob::decode;
-  static constexpr bool widens = job == FlashJob::prefill_codes;
-  static constexpr int num_consumers = decode ? 1 : prefill_warpgroups;
+  static constexpr int num_wideners = widens ? 4 : 0;
+  static constexpr int num_consumers = prefill_warpgroups;
   static constexpr int consumer_threads = num_consumers * warpgroup_threads;
-  // Registers move between whole warpgroups, and only prefill needs them moved.
-  static constexpr int threads = consumer_threads + (decode ? 2 * warp_threads : warpgroup_threads);
+  // Registers move between whole warpgroups.
+  static constexpr int threads = consumer_threads + warpgroup_threads;
   static constexpr int producer_registers = widens ? 72 : 40;
   static constexpr int consumer_registers = widens ? 216 : 232;
-  static constexpr int blocks_per_sm = decode ? decode_blocks_per_sm(head_size) : 1;
-  static constexpr int block_keys = decode || head_size == 256 ? key_granule : max_block_keys;
+  static constexpr int block_keys = head_size == 256 ? key_granule : max_block_keys;
   static constexpr int num_panels = head_size / 64;
 
   using QueryTile = SharedTile<T, query_rows, head_size>;
   using KeyTile = SharedTile<T, block_keys, head_size>;
   using KeyWidener = Widener<T, block_keys, head_size>;
-  static constexpr int ring_kilobytes = !widens ? 160 / blocks_per_sm : head_size == 256 ? 96 : 128;
+  static constexpr int ring_kilobytes = !widens ? 160 : head_size == 256 ? 96 : 128;
   static constexpr int num_stages = ring_kilobytes * 1024 / sizeof(KeyTile);
-  static constexpr int num_query_stages = decode || head_size <= (widens ? 64 : 128) ? 2 : 1;
+  static constexpr int num_query_stages = head_size <= (widens ? 64 : 128) ? 2 : 1;
 
   struct Shared {
     QueryTile queries[num_query_stages][num_consumers];
@@ -41,9 +38,8 @@ struct FlashAttention {
     std::conditional_t<widens, typename KeyWidener::Shared, char> wideners[4];
     Ring<num_query_stages> query_ring;
     Ring<num_stages> ring;
-    bool merges;
   };
-  static_assert(sizeof(Shared) <= (blocks_per_sm == 2 ? half_sm_shared_bytes : max_shared_bytes));
+  static_assert(sizeof(Shared) <= max_shared_bytes);
 
   __device__ static int tile_tokens(const AttentionParameters& p) {
     return p.op.batch.single_tokens ? 1 : p.tiling.tokens;
@@ -68,14 +64,14 @@ struct FlashAttention {
     prefetch_map(maps.strips);
     Cursor<num_stages> cursor;
     const int num_kv = p.op.heads.num_kv, page_size = p.op.batch.page_size;
-    for_each_task<decode>(p, [&](const AttentionTask& task) {
+    for_each_task<false>(p, [&](const AttentionTask& task) {
       const auto load = [&](int first_key, int kv_index) {
         const int count = min(block_keys, round_up(task.num_keys - first_key, strip_keys));
         int rows[block_keys / key_granule];
 #pragma unroll
         for (int i = 0; i < block_keys / key_granule; ++i) {
           const int key = first_key + i * key_granule;
-          const bool exists = i * key_granule < count && (decode || !task.is_behind_window(p.op, key));
+          const bool exists = i * key_granule < count && !task.is_behind_window(p.op, key);
           rows[i] =
               exists ? kv_row(task.page_of(p.op, key), kv_index, num_kv, page_size) + key % page_size : -key_granule;
         }
@@ -84,8 +80,7 @@ struct FlashAttention {
         const auto load_box = [&](const CUtensorMap& map, int key, int row) {
 #pragma unroll
           for (int panel = 0; panel < num_panels; ++panel) {
-            tma_load(shared.stages[stage].box(key, panel), map, {panel * 64, row, 0}, shared.ring.full(stage),
-                     decode ? Reuse::once : Reuse::normal);
+            tma_load(shared.stages[stage].box(key, panel), map, {panel * 64, row, 0}, shared.ring.full(stage));
           }
         };
 #pragma unroll
@@ -140,7 +135,7 @@ struct FlashAttention {
     } else if (warp == 1 && elect_one()) {
       prefetch_map(maps.queries);
       Cursor<num_query_stages> cursor;
-      for_each_task<decode>(p, [&](const AttentionTask& task) { load_queries(p, maps, shared, task, cursor); });
+      for_each_task<false>(p, [&](const AttentionTask& task) { load_queries(p, maps, shared, task, cursor); });
     }
   }
 
@@ -164,15 +159,11 @@ struct FlashAttention {
     Cursor<num_stages> cursor;
 
     // Two warpgroups take turns at the tensor cores, so that one's softmax runs under the other's products.
-    const auto take_turn = [&] {
-      if constexpr (num_consumers == 2) sync_threads(3 + consumer, consumer_threads);
-    };
-    const auto pass_turn = [&] {
-      if constexpr (num_consumers == 2) arrive_threads(4 - consumer, consumer_threads);
-    };
+    const auto take_turn = [&] { sync_threads(3 + consumer, consumer_threads); };
+    const auto pass_turn = [&] { arrive_threads(4 - consumer, consumer_threads); };
     if (consumer == 1) pass_turn();
 
-    for_each_task<decode>(p, [&](const AttentionTask& task) {
+    for_each_task<false>(p, [&](const AttentionTask& task) {
       Accumulator<block_keys> scores;
       Accumulator<head_size> output;
       RegisterTile<T, block_keys> weights;
@@ -223,10 +214,7 @@ struct FlashAttention {
       shared.ring.release(values);
       softmax.normalise(output, p.value_scale);
 
-      if (decode && task.num_splits > 1) {
-        store_partial(p, task, output, softmax);
-        merge_splits<head_size>(p, task, shared.merges);
-      } else if (p.codes == InputCodes::none) {
+      if (p.codes == InputCodes::none) {
         store<InputCodes::none>(p, task, skipped, rows, output);
       } else if (p.codes == InputCodes::fp8) {  // choosing for each element instead would spill
         store<InputCodes::fp8>(p, task, skipped, rows, output);
@@ -235,7 +223,7 @@ struct FlashAttention {
       }
     });
     // The first takes the turn that was passed last. Keeping `consumer` until here would spill.
-    if (num_consumers == 2 && threadIdx.x < warpgroup_threads) sync_threads(3, consumer_threads);
+    if (threadIdx.x < warpgroup_threads) sync_threads(3, consumer_threads);
   }
 
   template <InputCodes codes>
@@ -257,26 +245,10 @@ struct FlashAttention {
       });
     }
   }
-
-  __device__ static void store_partial(const AttentionParameters& p, const AttentionTask& task,
-                                       const Accumulator<head_size>& output, const OnlineSoftmax& softmax) {
-    const Coord corner = accumulator_coord(threadIdx.x, 0);
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      if (corner.row + 8 * row >= task.num_tokens * p.tiling.heads) continue;
-      const int at = partial_row(p, task, task.split, corner.row + 8 * row);
-      if (corner.column == 0) p.work.partial_weights[at] = softmax.log2_denominator(row);
-      float* to = p.work.partial_outputs + at * head_size + corner.column;
-#pragma unroll
-      for (int i = 0; i < output.count; i += 4) {
-        *reinterpret_cast<float2*>(to + i / 4 * 8) = {output.values[i + 2 * row], output.values[i + 2 * row + 1]};
-      }
-    }
-  }
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::threads, Kernel::blocks_per_sm)
+__global__ void __launch_bounds__(Kernel::threads, 1)
     flash_attention_kernel(const __grid_constant__ FlashMaps maps, const __grid_constant__ AttentionParameters p) {
   extern __shared__ __align__(1024) unsigned char memory[];  // dynamic_shared() would take registers that are needed
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
@@ -286,8 +258,8 @@ __global__ void __launch_bounds__(Kernel::threads, Kernel::blocks_per_sm)
   allow_next_kernel();
   if (threadIdx.x == 0) {
     shared.query_ring.init(consumer_warps);
-    shared.ring.init(consumer_warps, Kernel::widens ? 4 : 1);
-    if constexpr (Kernel::widens) {
+    shared.ring.init(consumer_warps, std::max(Kernel::num_wideners, 1));
+    if constexpr (Kernel::num_wideners > 0) {
       for (auto& widener : shared.wideners) widener.ring.init(1);
     }
     publish_barriers();
@@ -295,10 +267,10 @@ __global__ void __launch_bounds__(Kernel::threads, Kernel::blocks_per_sm)
   __syncthreads();
 
   if (warp >= consumer_warps) {
-    if constexpr (!Kernel::decode) shrink_registers<Kernel::producer_registers>();
+    shrink_registers<Kernel::producer_registers>();
     Kernel::produce(p, maps, shared, warp - consumer_warps);
   } else {
-    if constexpr (!Kernel::decode) grow_registers<Kernel::consumer_registers>();
+    grow_registers<Kernel::consumer_registers>();
     Kernel::consume(p, shared, warp / 4);
     outlast_previous_kernel();
   }
@@ -309,31 +281,24 @@ void enqueue_flash_kernel(Queue& queue, const AttentionParameters& p) {
   const char* doing = "computing attention";
   const Attention& op = p.op;
   const int32_t size = op.heads.size;
-  // Boxes that reach past a head's size, or lie before the cache, are filled with zeros.
   FlashMaps maps{};
   check(encode_tensor_map(maps.queries, {op.qkv.data,
                                          {size, op.heads.num_query, op.batch.num_tokens},
                                          {size, op.qkv.stride},
                                          {64, p.tiling.heads, op.batch.single_tokens ? 1 : p.tiling.tokens}}),
         doing);
-  if (!Kernel::widens) {
-    const int64_t num_rows = kv_row(op.cache.num_pages, 0, op.heads.num_kv, op.batch.page_size);
-    check(encode_tensor_map(maps.granules, matrix_shape(op.cache.data, num_rows, size, size, key_granule, 64)), doing);
-    check(encode_tensor_map(maps.strips, matrix_shape(op.cache.data, num_rows, size, size, strip_keys, 64)), doing);
-  }
+  if (Kernel::num_wideners == 0) encode_cache_maps(op, maps.granules, maps.strips);
   const int max_tasks = p.work.max_prefills(op.batch.num_tokens, op.batch.num_slices) * p.tiling.num_parts;
-  const dim3 grid = Kernel::decode ? decode_grid(p) : dim3(std::min(max_tasks, p.work.prefill_blocks));
+  const dim3 grid(std::min(max_tasks, p.work.prefill_blocks));
   enqueue(queue, doing, flash_attention_kernel<Kernel>,
           {.grid = grid, .threads = Kernel::threads, .shared_bytes = sizeof(typename Kernel::Shared)}, maps, p);
 }
 
 template <Half T>
-void enqueue_flash_attention(Queue& queue, const AttentionParameters& p, bool decode) {
+void enqueue_flash_attention(Queue& queue, const AttentionParameters& p) {
   with_head_size(p.op.heads, [&]<int size> {
-    if (decode) return enqueue_flash_kernel<FlashAttention<T, size, FlashJob::decode>>(queue, p);
-    if (size_of(p.op.cache.dtype) == 2)
-      return enqueue_flash_kernel<FlashAttention<T, size, FlashJob::prefill>>(queue, p);
-    enqueue_flash_kernel<FlashAttention<T, size, FlashJob::prefill_codes>>(queue, p);
+    if (size_of(p.op.cache.dtype) == 2) return enqueue_flash_kernel<FlashAttention<T, size, false>>(queue, p);
+    enqueue_flash_kernel<FlashAttention<T, size, true>>(queue, p);
   });
 }
 

@@ -3,6 +3,6 @@
 
 namespace tessera::cuda {
 
-template void enqueue_flash_attention<fp16>(Queue&, const AttentionParameters&, bool);
+template void enqueue_flash_attention<fp16>(Queue&, const AttentionParameters&);
 
 }  // namespace tessera::cuda

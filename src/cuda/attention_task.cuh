@@ -1,6 +1,8 @@
 // What the attention kernels share: which queries a block takes, which keys they see, and where their results go.
 #pragma once
 
+#include <cuda.h>
+
 #include "cuda/online_softmax.cuh"
 
 namespace tessera::cuda {
@@ -39,8 +41,13 @@ inline AttentionParameters attention_parameters(const Attention& op, const Atten
 
 // Each enqueues one kernel, on the parameters' list of prefills or decodes.
 template <Half T>
-void enqueue_flash_attention(Queue& queue, const AttentionParameters& p, bool decode);
+void enqueue_flash_attention(Queue& queue, const AttentionParameters& p);
+// With a `store`, it does that operation's work first.
+void enqueue_halves_decode(Queue& queue, const AttentionParameters& p, const RopeStore* store);
 void enqueue_codes_decode(Queue& queue, const AttentionParameters& p);
+
+// Of a 16-bit cache. Boxes that reach past a head's size, or lie before the cache, are filled with zeros.
+void encode_cache_maps(const Attention& op, CUtensorMap& granules, CUtensorMap& strips);
 
 // Calls `function.operator()<size>()` with the size that the kernels run these heads as.
 template <class Function>

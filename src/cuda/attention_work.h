@@ -11,7 +11,7 @@
 namespace tessera::cuda {
 
 inline constexpr int query_rows = 64;       // of a warpgroup's tile
-inline constexpr int warp_query_rows = 16;  // of a decode's tile over an 8-bit cache
+inline constexpr int warp_query_rows = 16;  // of a decode's tile
 inline constexpr int max_block_keys = 128;  // that one step of a kernel's softmax takes
 inline constexpr int prefill_warpgroups = 2;
 inline constexpr int max_attention_blocks = 1024;  // of a prefill, or of one part of the heads in a decode
@@ -204,16 +204,13 @@ struct AttentionWork {
   }
   TESSERA_HOST_DEVICE constexpr int32_t max_partials() const { return 2 * decode_shares; }
 
-  // With `by_warps`, no decode uses wgmma.
-  static AttentionWork carve(Workspace& memory, const Workload& workload, int num_sms, bool by_warps = false) {
+  static AttentionWork carve(Workspace& memory, const Workload& workload, int num_sms) {
     const Heads heads = workload.heads;
     const StepLimits limits = workload.limits;
-    const bool has_codes = size_of(workload.kv_dtype.value_or(workload.dtype)) == 1;
-    const int decode_rows = by_warps || has_codes ? warp_query_rows : query_rows;
     // A prefill's tile of one token could be half empty.
     const bool large_group = heads.num_query / heads.num_kv > query_rows / 2;
     AttentionWork work{.prefill = QueryTiling::of(heads, query_rows, large_group ? query_rows / 4 : query_rows),
-                       .decode = QueryTiling::of(heads, decode_rows, decode_rows),
+                       .decode = QueryTiling::of(heads, warp_query_rows, warp_query_rows),
                        .prefill_blocks = std::min(num_sms, max_attention_blocks),
                        .deterministic = workload.deterministic,
                        .num_lists = workload.windows[0] == workload.windows[1] ? 1 : 2};

@@ -204,6 +204,10 @@ class CudaBackend final : public Backend {
   void attention(const Attention& op) override {
     on_path(dtype_, [&](auto& queue) { cuda::attention(queue, op, scratch_.attention); });
   }
+  void store_and_attend(const RopeStore& store, const Attention& op) override {
+    if (runs_sm80(dtype_)) return Backend::store_and_attend(store, op);
+    cuda::store_and_attend(queue(), store, op, scratch_.attention);
+  }
   void route(const Route& op) override {
     on_path(dtype_, [&](auto& queue) { cuda::route(queue, op); });
   }
@@ -251,7 +255,7 @@ class CudaBackend final : public Backend {
   Scratch carve(Workspace& memory, const Workload& workload) const {
     const bool sm80 = runs_sm80(workload.dtype);
     const int64_t num_ordered = int64_t{workload.limits.max_tokens} * round_up(workload.max_ordered_inputs, 128);
-    return {AttentionWork::carve(memory, workload, queue_.num_sms(), sm80),
+    return {AttentionWork::carve(memory, workload, queue_.num_sms()),
             memory.take<std::byte>(num_ordered * size_of(workload.dtype)),
             sm80 && !workload.deterministic ? SplitMemory::carve(memory, queue_.num_sms()) : SplitMemory{}};
   }

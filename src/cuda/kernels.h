@@ -29,6 +29,7 @@ void linear(Queue& queue, const Linear& op, const GemmPlan& plan, void* reordere
 void rope_angles(Queue& queue, const RopeAngles& op);
 void rope_store(Queue& queue, const RopeStore& op);
 void attention(Queue& queue, const Attention& op, const AttentionWork& work);
+void store_and_attend(Queue& queue, const RopeStore& store, const Attention& op, const AttentionWork& work);
 void route(Queue& queue, const Route& op);
 void combine(Queue& queue, const Combine& op);
 void adapt(Queue& queue, const Adapt& op, bool deterministic);

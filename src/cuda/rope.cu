@@ -1,7 +1,7 @@
 // Rotary angles, and the kernel that normalises and rotates heads and files keys and values in their pages.
 #include <bit>
 
-#include "cuda/common.cuh"
+#include "cuda/rope.cuh"
 
 namespace tessera::cuda {
 namespace {
@@ -29,12 +29,6 @@ __global__ void rope_angles_kernel(RopeAngles op) {
   float* out = row_of<float>(op.out, token) + pair;
   out[0] = op.magnitude * cosine;
   out[half] = op.magnitude * sine;
-}
-
-__device__ void rotate(float& first, float& second, float cosine, float sine) {
-  const float rotated = first * cosine - second * sine;
-  second = second * cosine + first * sine;
-  first = rotated;
 }
 
 // Rotates by any rule: each element's partner is read again from the head, and normalised in the same way.
@@ -75,7 +69,6 @@ __device__ uint2 cache_codes(const Eight& x, float scale, bool is_fp8) {
 // Each has an instance of the kernel, so that the usual ones hold few registers.
 enum class Pairing : uint8_t { halves, neighbours, any };
 
-// A thread takes eight elements from each half of one head. A head has a power of two of lanes, whose last may idle.
 template <class T, Pairing pairing>
 __global__ void __launch_bounds__(threads) rope_store_kernel(RopeStore op, int log2_lanes) {
   const int size = op.heads.size, half = size / 2, lanes = 1 << log2_lanes;
@@ -107,16 +100,8 @@ __global__ void __launch_bounds__(threads) rope_store_kernel(RopeStore op, int l
 
   float scale = 1;
   if (op.query_norm.gain != nullptr || op.key_norm.gain != nullptr) {
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) squares += a[i] * a[i] + b[i] * b[i];
-    squares = reduce_lanes(squares, lanes, Sum{});
-    if (exists && gain != nullptr) {
-      scale = rsqrtf(__fdividef(squares, size) + (is_query ? op.query_norm.epsilon : op.key_norm.epsilon));
-      const Eight gain_a = Eight::load(gain + column), gain_b = Eight::load(gain + half + column);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) a[i] *= scale * gain_a[i], b[i] *= scale * gain_b[i];
-    }
+    scale = normalize_head(a, b, column, size, lanes, exists ? gain : nullptr,
+                           is_query ? op.query_norm.epsilon : op.key_norm.epsilon);
   }
   if (rotates && pairing == Pairing::halves) {
 #pragma unroll
@@ -172,14 +157,13 @@ void rope_angles(Queue& queue, const RopeAngles& op) {
 void rope_store(Queue& queue, const RopeStore& given) {
   RopeStore op = given;
   if (op.pair_distance == 0) op.pair_distance = op.angles.num_columns / 2;
-  const bool by_halves = op.angles.data == nullptr || 2 * op.pair_distance == op.heads.size;
   const bool by_neighbours = op.pair_distance == 1 && op.angles.num_columns % 8 == 0;
   const int log2_lanes = std::countr_zero(static_cast<unsigned>(padded_head_size(op.heads.size) / 16));
   const int64_t count = int64_t{op.batch.num_tokens} * (op.heads.num_query + 2 * op.heads.num_kv) << log2_lanes;
   with_activations(op.qkv.dtype, [&]<class T> {
-    const auto kernel = by_halves       ? rope_store_kernel<T, Pairing::halves>
-                        : by_neighbours ? rope_store_kernel<T, Pairing::neighbours>
-                                        : rope_store_kernel<T, Pairing::any>;
+    const auto kernel = rotates_by_halves(op) ? rope_store_kernel<T, Pairing::halves>
+                        : by_neighbours       ? rope_store_kernel<T, Pairing::neighbours>
+                                              : rope_store_kernel<T, Pairing::any>;
     enqueue(queue, "storing keys and values", kernel, {.grid = dim3(ceil_div(count, threads)), .threads = threads}, op,
             log2_lanes);
   });

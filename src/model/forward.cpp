@@ -152,8 +152,7 @@ class LayerPass {
                           .batch = batch_,
                           .pair_distance = spec_.pair_distance};
     if (watcher_.before_store) watcher_.before_store(store);
-    backend_.rope_store(store);
-    backend_.attention({.qkv = qkv,
+    backend_.store_and_attend(store, {.qkv = qkv,
                         .heads = spec_.heads,
                         .scale = spec_.attention_scale,
                         .cache = cache,

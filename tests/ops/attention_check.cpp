@@ -58,9 +58,6 @@ class AttentionCheck {
     store(false);
     const RopeStore stored = store(true, c_.single_tokens);
     const HostMatrix qkv = device_.read(stored.qkv);
-    const auto result_of = [&](const Attention& op) {
-      return Result(device_, op.out, op.quantized, qkv.num_rows - c_.padding);
-    };
     ASSERT_NO_FATAL_FAILURE(check_queries(qkv));
     const Attention op = attend(stored);
     const Result out = result_of(op);
@@ -70,6 +67,7 @@ class AttentionCheck {
           << "page " << page << " is nobody's, but was written";
     }
     ASSERT_TRUE(result_of(attend(stored)).same_bits(out)) << "on the second run";
+    if (c_.single_tokens) check_in_one_operation(stored, out);
     if (c_.deterministic) check_pieces(device_.read(op.out));
   }
 
@@ -168,8 +166,8 @@ class AttentionCheck {
     return device_.matrix(dtype, values);
   }
 
-  // Runs `rope_store` on every sequence's fresh tokens, or on its cached ones.
-  RopeStore store(bool fresh, bool single_tokens = false) {
+  // Of every sequence's fresh tokens, or of its cached ones.
+  RopeStore store_of(bool fresh, bool single_tokens = false) {
     StepSpec step{.single_tokens = single_tokens, .num_page_groups = cache_.group + 1};
     HostMatrix qkv{0, qkv_width_};
     HostMatrix angles{0, c_.rotated};
@@ -198,24 +196,48 @@ class AttentionCheck {
       op.query_norm = {.gain = device_.array(query_gain_), .epsilon = norm_epsilon};
       op.key_norm = {.gain = device_.array(key_gain_), .epsilon = norm_epsilon};
     }
-    device_->rope_store(op);
     return op;
   }
 
-  Attention attend(const RopeStore& stored) {
+  RopeStore store(bool fresh, bool single_tokens = false) {
+    const RopeStore op = store_of(fresh, single_tokens);
+    if (op.qkv.data != nullptr) device_->rope_store(op);
+    return op;
+  }
+
+  Attention attention_of(const RopeStore& stored) {
     const int num_rows = stored.qkv.num_rows, width = heads_.num_query * heads_.size;
-    const Attention op{.qkv = stored.qkv,
-                       .heads = heads_,
-                       .scale = scale_,
-                       .cache = cache_,
-                       .batch = stored.batch,
-                       .out = device_.matrix(dtype_, num_rows, width),
-                       .quantized = device_.quantized(c_.copy, num_rows, width),
-                       .window = c_.window,
-                       .soft_cap = c_.soft_cap,
-                       .slopes = c_.slopes ? device_.array(slopes_) : nullptr};
+    return {.qkv = stored.qkv,
+            .heads = heads_,
+            .scale = scale_,
+            .cache = cache_,
+            .batch = stored.batch,
+            .out = device_.matrix(dtype_, num_rows, width),
+            .quantized = device_.quantized(c_.copy, num_rows, width),
+            .window = c_.window,
+            .soft_cap = c_.soft_cap,
+            .slopes = c_.slopes ? device_.array(slopes_) : nullptr};
+  }
+
+  Attention attend(const RopeStore& stored) {
+    const Attention op = attention_of(stored);
     device_->attention(op);
     return op;
+  }
+
+  Result result_of(const Attention& op) { return {device_, op.out, op.quantized, op.out.num_rows - c_.padding}; }
+
+  // The fresh tokens' slots are first given NaNs. What replaces them shows in this result and in the next.
+  void check_in_one_operation(RopeStore stored, const Result& expected) {
+    const RopeStore store = store_of(true, true);
+    RopeStore spoiling = store;
+    spoiling.qkv = device_.matrix(dtype_, store.qkv.num_rows, qkv_width_);
+    device_->rope_store(spoiling);
+    const Attention op = attention_of(store);
+    device_->store_and_attend(store, op);
+    ASSERT_TRUE(result_of(op).same_bits(expected)) << "in one operation";
+    stored.batch = store.batch;
+    ASSERT_TRUE(result_of(attend(stored)).same_bits(expected)) << "after storing in one operation";
   }
 
   // Runs the first sequence again on a poisoned cache, as decodes, drafts and chunks.

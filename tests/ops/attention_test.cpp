@@ -42,6 +42,19 @@ TEST_P(Ops, AttentionSharesKeysAmongAnyGroup) {
   }
 }
 
+TEST_P(Ops, AttentionDecodesRotatedAndNormalizedHeads) {
+  for (const Heads heads : {Heads{8, 2, 64}, {4, 1, 80}, {14, 1, 128}, {16, 1, 128}, {18, 1, 64}, {2, 1, 256}}) {
+    for (const bool normalize : {false, true}) {
+      check_attention(device(), {.heads = heads,
+                                 .sequences = {{0}, {15}, {80}, {normalize ? 16 : 530}},
+                                 .single_tokens = true,
+                                 .padding = 1,
+                                 .rotated = heads.size,
+                                 .normalize = normalize});
+    }
+  }
+}
+
 TEST_P(Ops, AttentionIgnoresPadding) {
   for (const int size : {64, 128}) {
     check_attention(device(), {.heads = {3, 1, size}, .sequences = mixed_batch(), .padding = 13});
