@@ -15,6 +15,7 @@ struct GemmPlan {
 
 struct Chip {
   double bytes_per_us = 0;                                            // the memory's rated bandwidth
+  double cycles_per_us = 0;                                           // of an SM, at its fastest
   std::array<int, tile::detail::max_gemm_splits + 1> max_clusters{};  // that run at once, by their number of blocks
 
   int num_sms() const { return max_clusters[1]; }

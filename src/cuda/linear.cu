@@ -72,6 +72,7 @@ Chip describe_chip(int device_index, Path path) {
   Chip chip;
   const double transfers_per_us = 2e-3 * attribute(cudaDevAttrMemoryClockRate);
   chip.bytes_per_us = transfers_per_us * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
+  chip.cycles_per_us = 1e-3 * attribute(cudaDevAttrClockRate);
   chip.max_clusters[1] = attribute(cudaDevAttrMultiProcessorCount);
   for (int size = 2; path == Path::sm90 && size <= max_gemm_splits; ++size)
     check(count_gemm_clusters(size, chip.max_clusters[size]), "starting");
@@ -79,13 +80,15 @@ Chip describe_chip(int device_index, Path path) {
 }
 
 void linear(Queue& queue, const Linear& op, const GemmPlan& plan, void* reordered) {
+  const Chip& chip = queue.chip();
   const GemmCall call{.instance = plan.instance,
                       .problem = problem_of(queue, op, reordered),
                       .epilogue = epilogue_of(op),
                       .how = {.num_splits = plan.num_splits,
                               .num_sms = queue.num_sms(),
                               .stream = queue.stream(),
-                              .overlap = queue.next_overlaps()}};
+                              .overlap = queue.next_overlaps(),
+                              .early_bytes_per_cycle = static_cast<float>(chip.bytes_per_us / chip.cycles_per_us)}};
   const BlockFormat format = call.problem.blocks.format;
   const bool is_bf16 = op.weight.dtype == DType::bf16;
   check(format.input_bytes() == 1          ? run_8_bit_gemm(call)

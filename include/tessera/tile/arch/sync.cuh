@@ -67,6 +67,16 @@ class Barrier {
 #endif
   }
 
+  // The same question, answered at once.
+  __device__ bool has_ended(uint32_t parity) {
+    uint32_t done;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return done != 0;
+  }
+
  private:
   __device__ bool try_wait(uint32_t parity) {
     uint32_t done;

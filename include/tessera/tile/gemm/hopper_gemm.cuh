@@ -34,6 +34,9 @@ struct GemmLaunch {
   int num_sms = 0;
   cudaStream_t stream = nullptr;
   bool overlap = false;
+  // While the kernel before runs, the chip fetches no more weights than this in a cycle; 0 is no limit. Asking for more
+  // than memory can give builds queues, in which each of that kernel's accesses waits for microseconds.
+  float early_bytes_per_cycle = 0;
 };
 
 // `Product` is one of products.cuh, and `Epilogue` a RareThenCommon.
@@ -70,6 +73,7 @@ class HopperGemm {
     Store stores[num_consumers];
     Ring<num_stages> ring;
     Barrier parts_arrived;
+    Barrier previous_ended;
     ExpertTiles experts;
   };
 
@@ -85,6 +89,7 @@ class HopperGemm {
   struct Parameters {
     TileOrder order;                           // a column of it is `multicast` tiles wide
     int16_t first_steps[max_gemm_splits + 1];  // of each split
+    int32_t early_step_cycles;
     GemmProblem problem;
     Epilogue epilogue;
     CUtensorMap in_map, out_map;
@@ -110,6 +115,7 @@ class HopperGemm {
       if (elect_one()) {
         shared.ring.init(consumer_threads / warp_threads * config.multicast);
         shared.parts_arrived.init(1);
+        shared.previous_ended.init(1);
         publish_barriers();
       }
       __syncwarp();
@@ -197,6 +203,8 @@ class HopperGemm {
     const Range range = steps(p);
     const int block_bytes = BlockFormat{Product::kind, p.problem.blocks.format.scales_per_row}.bytes();
     Cursor<num_stages> cursor;
+    bool is_early = p.early_step_cycles > 0;
+    uint32_t due = clock();
     for_each_tile(p, shared, experts, [&](const GemmTile& tile) {
       const int stage_bytes = num_consumers * block_bytes + rows_to_load(p, tile) * num_panels * 128;
       const char* next_blocks[num_consumers];
@@ -213,6 +221,10 @@ class HopperGemm {
           bulk_load(&shared.stages[stage].blocks[i], next_blocks[i], block_bytes, shared.ring.full(stage), reuse);
           next_blocks[i] += block_bytes;
         }
+        due += p.early_step_cycles;
+        while (is_early && static_cast<int32_t>(due - static_cast<uint32_t>(clock())) > 0) {
+          is_early = !shared.previous_ended.has_ended(0);
+        }
       }
     });
   }
@@ -220,9 +232,12 @@ class HopperGemm {
   __device__ static void load_inputs(const Parameters& p, Shared& shared, bool experts) {
     const Range range = steps(p);
     Cursor<num_stages> cursor;
+    bool is_first = true;
     for_each_tile(p, shared, experts, [&](const GemmTile& tile) {
       const bool is_edge = rows_to_load(p, tile) < config.rows;
       wait_for_previous_kernel();
+      if (is_first) shared.previous_ended.arrive();
+      is_first = false;
 #pragma unroll 1
       for (int step = range.begin; step < range.end; ++step) {
         const int stage = shared.ring.wait_until_free(cursor);
@@ -360,6 +375,10 @@ cudaError_t HopperGemm<config, Product, Epilogue>::run(const GemmProblem& proble
   const int num_workers = has_experts          ? how.num_sms
                           : how.num_splits > 1 ? p.order.size()
                                                : balanced_workers(p.order.size(), how.num_sms / config.multicast);
+  if (how.overlap && how.early_bytes_per_cycle > 0) {
+    const int num_blocks = std::min(num_workers * config.multicast * how.num_splits, how.num_sms);
+    p.early_step_cycles = num_blocks * num_consumers * blocks.format.bytes() / how.early_bytes_per_cycle;
+  }
   return launch(hopper_gemm<HopperGemm>,
                 {.grid = dim3(num_workers * config.multicast, how.num_splits),
                  .threads = threads,
