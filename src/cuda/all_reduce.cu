@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(max_norm_threads, 1)
   }
   rounds.finish();
   if (op.residual.data == nullptr) return;
-  for (int row = blockIdx.x; row < op.delta.num_rows; row += gridDim.x) add_norm_row<T, pieces>(op, row, [] {});
+  for (int row = blockIdx.x; row < op.delta.num_rows; row += gridDim.x) add_norm_row<T, pieces>(op, row);
 }
 
 __global__ void localize_kernel(LocalTokens op) {

@@ -79,6 +79,17 @@ struct Packet {
     return x;
   }
 
+  template <class T>
+  __device__ static Packet load_past_l1(const T* from) {
+    using Word = std::conditional_t<count * sizeof(T) == 8, uint2, uint4>;
+    Word words[count * sizeof(T) / sizeof(Word)];
+#pragma unroll
+    for (int i = 0; i < sizeof words / sizeof(Word); ++i) words[i] = __ldcg(reinterpret_cast<const Word*>(from) + i);
+    alignas(16) T elements[count];
+    memcpy(elements, words, sizeof words);
+    return load(elements);
+  }
+
   __device__ void store(float* to) const {
 #pragma unroll
     for (int i = 0; i < count; i += 4) {
@@ -94,15 +105,17 @@ struct Packet {
     *reinterpret_cast<Pairs*>(to) = bits;
   }
 
-  // Stores the codes of factor * values at a column of a row.
-  __device__ void store_codes(const Matrix& codes, int64_t row, int column, float factor) const {
+  // Stores the codes of factor * values at a column of a row. Unless `real`, it only computes them.
+  __device__ void store_codes(const Matrix& codes, int64_t row, int column, float factor, bool real = true) const {
     uint32_t fours[count / 4];
 #pragma unroll
     for (int i = 0; i < count; i += 4) {
       const float a = values[i] * factor, b = values[i + 1] * factor, c = values[i + 2] * factor,
                   d = values[i + 3] * factor;
       fours[i / 4] = codes.dtype == DType::fp8 ? pack_fp8(a, b, c, d) : pack_int8(a, b, c, d);
+      asm volatile("" : "+r"(fours[i / 4]));
     }
+    if (!real) return;
     uint8_t* to = row_of<uint8_t>(codes, row) + column;
     if constexpr (count == 4) {
       *reinterpret_cast<uint32_t*>(to) = fours[0];
@@ -163,10 +176,10 @@ __device__ inline T reduce_block(T value, Combine combine) {
 
 // For a block that holds one row: records the row's scale, and gives the factor that makes its codes. `largest` is the
 // greatest magnitude that this thread holds.
-__device__ inline float scale_row(const QuantizedRows& quantized, int row, float largest) {
+__device__ inline float scale_row(const QuantizedRows& quantized, int row, float largest, bool real = true) {
   if (quantized.fixed_scale != 0) return fast_reciprocal(quantized.fixed_scale);
   const float scale = symmetric_scale(reduce_block(largest, Max{}), quantized.codes.dtype == DType::fp8);
-  if (threadIdx.x == 0) quantized.scales[row] = scale;
+  if (real && threadIdx.x == 0) quantized.scales[row] = scale;
   return fast_reciprocal(scale);
 }
 

@@ -1,7 +1,7 @@
 // The residual add and the norm of one row. A block keeps the row in registers, so each byte moves once.
 #pragma once
 
-#include "cuda/common.cuh"
+#include "cuda/rehearsal.cuh"
 
 namespace tessera::cuda {
 
@@ -20,9 +20,9 @@ constexpr NormBlock norm_block(int width) {
   return {pieces, round_up(ceil_div(num_fours, pieces), 32)};
 }
 
-// Reads nothing but weights until it has called `wait`.
-template <class T, int pieces, class Wait>
-__device__ __forceinline__ void add_norm_row(const AddNorm& op, int out_row, Wait wait) {
+// Waits for the kernel before, once it has read its gains.
+template <class T, int pieces, bool rehearses = false>
+__device__ __forceinline__ void add_norm_row(const AddNorm& op, int out_row) {
   const int width = op.out.num_columns;
   const auto for_each_piece = [&](auto visit) {
 #pragma unroll
@@ -34,8 +34,8 @@ __device__ __forceinline__ void add_norm_row(const AddNorm& op, int out_row, Wai
 
   Four gain[pieces], x[pieces];
   for_each_piece([&](int piece, int column) { gain[piece] = Four::load(op.norm.gain + column); });
-  wait();
 
+  const auto load = [](const auto* from) { return rehearses ? Four::load_past_l1(from) : Four::load(from); };
   const auto row_mean = [&](auto term) {
     float sum = 0;
     for_each_piece([&](int piece, int) {
@@ -45,46 +45,53 @@ __device__ __forceinline__ void add_norm_row(const AddNorm& op, int out_row, Wai
     return reduce_block(sum, Sum{}) / width;
   };
 
-  const int row = op.gather != nullptr ? op.gather[out_row] : out_row;
-  float* residual = row_of<float>(op.residual, row);
-  const auto add = [&](const Matrix& delta) {
-    for_each_piece([&](int piece, int column) { x[piece] += Four::load(row_of<T>(delta, row) + column); });
-  };
-  if (op.delta.data != nullptr && op.delta_norm.gain != nullptr) {
-    for_each_piece([&](int piece, int column) { x[piece] = Four::load(row_of<T>(op.delta, row) + column); });
-    const float scale = rsqrtf(row_mean([](float value) { return value * value; }) + op.delta_norm.epsilon);
+  after_previous_kernel<rehearses>([&](bool real) {
+    const int row = op.gather != nullptr ? op.gather[out_row] : out_row;
+    float* residual = row_of<float>(op.residual, row);
+    const T* delta = row_of<T>(op.delta, op.delta_is_gathered ? out_row : row);
+    const auto add = [&](const T* from) {
+      for_each_piece([&](int piece, int column) { x[piece] += load(from + column); });
+    };
+    if (op.delta.data != nullptr && op.delta_norm.gain != nullptr) {
+      for_each_piece([&](int piece, int column) { x[piece] = load(delta + column); });
+      const float scale = rsqrtf(row_mean([](float value) { return value * value; }) + op.delta_norm.epsilon);
+      for_each_piece([&](int piece, int column) {
+        const Four delta_gain = Four::load(op.delta_norm.gain + column), before = load(residual + column);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) x[piece][i] = before[i] + x[piece][i] * scale * delta_gain[i];
+      });
+    } else {
+      for_each_piece([&](int piece, int column) { x[piece] = load(residual + column); });
+      if (op.delta.data != nullptr) add(delta);
+    }
+    if (op.second_delta.data != nullptr) add(row_of<T>(op.second_delta, row));
+    if (op.delta.data != nullptr && op.gather == nullptr) {
+      for_each_piece([&](int piece, int column) {
+        if (real) x[piece].store(residual + column);
+      });
+    }
+
+    const float mean = op.norm.kind == NormKind::layer ? row_mean([](float value) { return value; }) : 0;
+    const float scale =
+        rsqrtf(row_mean([&](float value) { return (value - mean) * (value - mean); }) + op.norm.epsilon);
+    const bool quantizes = op.quantized.codes.data != nullptr;
     for_each_piece([&](int piece, int column) {
-      const Four delta_gain = Four::load(op.delta_norm.gain + column), before = Four::load(residual + column);
+      Four& y = x[piece];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) x[piece][i] = before[i] + x[piece][i] * scale * delta_gain[i];
+      for (int i = 0; i < 4; ++i) y[i] = (y[i] - mean) * scale * gain[piece][i];
+      if (op.norm.bias != nullptr) y += Four::load(op.norm.bias + column);
+      if (real && (!quantizes || op.quantized.keep_plain)) y.store(row_of<T>(op.out, out_row) + column);
+      if (real && op.carry != 0)
+        Four{op.carry * y[0], op.carry * y[1], op.carry * y[2], op.carry * y[3]}.store(residual + column);
     });
-  } else {
-    for_each_piece([&](int piece, int column) { x[piece] = Four::load(residual + column); });
-    if (op.delta.data != nullptr) add(op.delta);
-  }
-  if (op.second_delta.data != nullptr) add(op.second_delta);
-  if (op.delta.data != nullptr && op.gather == nullptr) {
-    for_each_piece([&](int piece, int column) { x[piece].store(residual + column); });
-  }
+    if (!quantizes) return;
 
-  const float mean = op.norm.kind == NormKind::layer ? row_mean([](float value) { return value; }) : 0;
-  const float scale = rsqrtf(row_mean([&](float value) { return (value - mean) * (value - mean); }) + op.norm.epsilon);
-  const bool quantizes = op.quantized.codes.data != nullptr;
-  for_each_piece([&](int piece, int column) {
-    Four& y = x[piece];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) y[i] = (y[i] - mean) * scale * gain[piece][i];
-    if (op.norm.bias != nullptr) y += Four::load(op.norm.bias + column);
-    if (!quantizes || op.quantized.keep_plain) y.store(row_of<T>(op.out, out_row) + column);
-    if (op.carry != 0)
-      Four{op.carry * y[0], op.carry * y[1], op.carry * y[2], op.carry * y[3]}.store(residual + column);
+    float largest = 0;
+    for_each_piece([&](int piece, int) { largest = fmaxf(largest, x[piece].largest_magnitude()); });
+    const float factor = scale_row(op.quantized, out_row, largest, real);
+    for_each_piece(
+        [&](int piece, int column) { x[piece].store_codes(op.quantized.codes, out_row, column, factor, real); });
   });
-  if (!quantizes) return;
-
-  float largest = 0;
-  for_each_piece([&](int piece, int) { largest = fmaxf(largest, x[piece].largest_magnitude()); });
-  const float factor = scale_row(op.quantized, out_row, largest);
-  for_each_piece([&](int piece, int column) { x[piece].store_codes(op.quantized.codes, out_row, column, factor); });
 }
 
 }  // namespace tessera::cuda

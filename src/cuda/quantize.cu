@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "cuda/common.cuh"
 #include "cuda/quantize.h"
+#include "cuda/rehearsal.cuh"
 
 namespace tessera::cuda {
 namespace {
@@ -9,34 +9,36 @@ namespace {
 constexpr int max_threads = 512;
 constexpr int held_pieces = 4;  // that a thread keeps in registers; those of longer rows are read twice
 
-template <class T>
+// Only rows that are held whole are rehearsed.
+template <class T, bool rehearses>
 __global__ void __launch_bounds__(max_threads, 2) quantize_rows_kernel(Matrix rows, QuantizedRows quantized) {
   allow_next_kernel();
-  wait_for_previous_kernel();
   const T* from = row_of<T>(rows, blockIdx.x);
-  const int first = threadIdx.x * 8, stride = blockDim.x * 8, first_unheld = first + held_pieces * stride;
 
-  Eight held[held_pieces] = {};
+  after_previous_kernel<rehearses>([&](bool real) {
+    const int first = unforeseen(threadIdx.x * 8), stride = blockDim.x * 8, first_unheld = first + held_pieces * stride;
+    Eight held[held_pieces] = {};
 #pragma unroll
-  for (int i = 0; i < held_pieces; ++i) {
-    if (first + i * stride < rows.num_columns) held[i] = Eight::load(from + first + i * stride);
-  }
-  float largest = 0;
+    for (int i = 0; i < held_pieces; ++i) {
+      if (first + i * stride < rows.num_columns) held[i] = Eight::load_past_l1(from + first + i * stride);
+    }
+    float largest = 0;
 #pragma unroll
-  for (int i = 0; i < held_pieces; ++i) largest = fmaxf(largest, held[i].largest_magnitude());
-  for (int column = first_unheld; column < rows.num_columns; column += stride) {
-    largest = fmaxf(largest, Eight::load(from + column).largest_magnitude());
-  }
+    for (int i = 0; i < held_pieces; ++i) largest = fmaxf(largest, held[i].largest_magnitude());
+    for (int column = first_unheld; !rehearses && column < rows.num_columns; column += stride) {
+      largest = fmaxf(largest, Eight::load_past_l1(from + column).largest_magnitude());
+    }
 
-  const float factor = scale_row(quantized, blockIdx.x, largest);
+    const float factor = scale_row(quantized, blockIdx.x, largest, real);
 #pragma unroll
-  for (int i = 0; i < held_pieces; ++i) {
-    if (first + i * stride < rows.num_columns)
-      held[i].store_codes(quantized.codes, blockIdx.x, first + i * stride, factor);
-  }
-  for (int column = first_unheld; column < rows.num_columns; column += stride) {
-    Eight::load(from + column).store_codes(quantized.codes, blockIdx.x, column, factor);
-  }
+    for (int i = 0; i < held_pieces; ++i) {
+      if (first + i * stride < rows.num_columns)
+        held[i].store_codes(quantized.codes, blockIdx.x, first + i * stride, factor, real);
+    }
+    for (int column = first_unheld; !rehearses && column < rows.num_columns; column += stride) {
+      Eight::load_past_l1(from + column).store_codes(quantized.codes, blockIdx.x, column, factor, real);
+    }
+  });
 }
 
 template <class Bits>
@@ -60,9 +62,10 @@ void quantize_rows(Queue& queue, const Matrix& rows, const QuantizedRows& quanti
   // Few rows are a matter of latency, and get as many threads as they can use.
   const int pieces = rows.num_rows <= 2 * queue.num_sms() ? 1 : held_pieces;
   const int threads = std::min(round_up(ceil_div(rows.num_columns, 8 * pieces), 32), max_threads);
+  const bool rehearses = is_rehearsed(rows.num_rows) && rows.num_columns <= 8 * held_pieces * threads;
   with_activations(rows.dtype, [&]<class T> {
-    enqueue(queue, "quantizing activations", quantize_rows_kernel<T>, {.grid = dim3(rows.num_rows), .threads = threads},
-            rows, quantized);
+    enqueue(queue, "quantizing activations", rehearses ? quantize_rows_kernel<T, true> : quantize_rows_kernel<T, false>,
+            {.grid = dim3(rows.num_rows), .threads = threads}, rows, quantized);
   });
 }
 

@@ -188,6 +188,7 @@ struct NormCase {
   bool second_delta = false;
   float carry = 0;
   CopySpec copy;
+  bool delta_is_gathered = false;
 };
 
 // To first order in the errors of `x`.
@@ -260,7 +261,8 @@ void check_norm(Device& device, const NormCase& c) {
                    .quantized = device.quantized(c.copy, num_results, c.width),
                    .delta_norm = {.gain = c.delta_norm ? device.array(delta_gain) : nullptr, .epsilon = delta_epsilon},
                    .second_delta = c.second_delta ? device.matrix(dtype, second) : Matrix{},
-                   .carry = c.carry};
+                   .carry = c.carry,
+                   .delta_is_gathered = c.delta_is_gathered};
   device->add_norm(op);
 
   const HostMatrix after = device.read(op.residual);
@@ -268,7 +270,8 @@ void check_norm(Device& device, const NormCase& c) {
   const Result result(device, op.out, op.quantized, num_results);
   for (int row = 0; row < num_results; ++row) {
     const int source = gathered ? c.gather[row] : row;
-    const auto sum = summed(c, residual[source], delta[source], second[source], delta_gain, delta_epsilon);
+    const auto sum = summed(c, residual[source], delta[c.delta_is_gathered ? row : source], second[source], delta_gain,
+                            delta_epsilon);
     const auto scaled = normalized(sum, c.kind, gain, epsilon);
     for (int i = 0; i < c.width; ++i) {
       const Expected expected{scaled[i].value + bias[i], scaled[i].error};
@@ -306,6 +309,7 @@ TEST_P(Ops, AddNormNormalizesADeltaAndAddsASecond) {
     check_norm(device(), {.width = width, .delta_norm = true});
     check_norm(device(), {.width = width, .kind = NormKind::layer, .bias = true, .second_delta = true});
     check_norm(device(), {.width = width, .gather = {6, 1, 6}, .delta_norm = true, .second_delta = true});
+    check_norm(device(), {.width = width, .gather = {6, 1, 6}, .delta_norm = true, .delta_is_gathered = true});
   }
 }
 
@@ -320,6 +324,7 @@ TEST_P(Ops, AddNormMakesAQuantizedCopy) {
   for (const CopySpec& copy : every_copy(2)) {
     check_norm(device(), {.width = 72, .copy = copy});
     check_norm(device(), {.width = 4104, .kind = NormKind::layer, .bias = true, .gather = {3, 0}, .copy = copy});
+    check_norm(device(), {.num_rows = 70, .width = 136, .copy = copy});
   }
 }
 

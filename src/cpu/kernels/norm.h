@@ -32,10 +32,10 @@ inline void normalize(const float* in, const Norm& norm, int width, float* out) 
   }
 }
 
-inline void add_deltas(const AddNorm& op, int64_t row, float* sum) {
+inline void add_deltas(const AddNorm& op, int64_t row, int64_t delta_row, float* sum) {
   const int width = op.residual.num_columns;
   const float* residual = row_of(op.residual, row);
-  const float* delta = row_of(op.delta, row);
+  const float* delta = row_of(op.delta, delta_row);
   const float* second = op.second_delta.data != nullptr ? row_of(op.second_delta, row) : nullptr;
   const float* gain = op.delta_norm.gain;
   const float factor = gain != nullptr ? inverse_deviation(delta, width, 0, op.delta_norm.epsilon) : 1;
@@ -54,7 +54,7 @@ inline void add_norm_row(const AddNorm& op, int64_t row) {
   float* residual = row_of(op.residual, source);
   float* out = row_of(op.out, row);
   float* sum = op.gather != nullptr && op.delta.data != nullptr ? out : residual;
-  if (op.delta.data != nullptr) add_deltas(op, source, sum);
+  if (op.delta.data != nullptr) add_deltas(op, source, op.delta_is_gathered ? row : source, sum);
   normalize(sum, op.norm, width, out);
   if (op.carry != 0) {
     for (int i = 0; i < width; i += lanes) store(residual + i, load(out + i, width - i) * op.carry, width - i);
