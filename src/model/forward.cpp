@@ -36,7 +36,7 @@ class LayerPass {
 
   // Each block leaves its result in a delta, and the next norm adds it to the residual. Where ranks share the layer,
   // that norm first sums their deltas.
-  void run(const KvLayer& cache) {
+  void run(const KvLayer& cache, LastMlp mlp_rows = LastMlp::all_tokens) {
     Operand normed = input_of(Site::qkv, room_.normed, batch_.num_tokens);
     // One norm serves both blocks if they round it alike.
     const auto rounding = [&](Site site) {
@@ -58,10 +58,12 @@ class LayerPass {
     }
     if (has_experts) {
       run_experts(normed.plain);
-    } else {
-      const Operand hidden = input_of(Site::mlp_out, room_.hidden, batch_.num_tokens);
-      project(Site::mlp_in, normed, hidden);
-      project(Site::mlp_out, hidden, {rows(room_.delta)});
+    } else if (mlp_rows == LastMlp::all_tokens) {
+      run_mlp(normed);
+    } else if (batch_.num_samples > 0) {
+      normed = input_of(Site::mlp_in, room_.normed, batch_.num_samples);
+      normalize({.residual = rows(room_.residual), .gather = batch_.sampled_from}, layer_.mlp_norm, normed);
+      run_mlp(normed);
     }
   }
 
@@ -153,16 +155,23 @@ class LayerPass {
                           .pair_distance = spec_.pair_distance};
     if (watcher_.before_store) watcher_.before_store(store);
     backend_.store_and_attend(store, {.qkv = qkv,
-                        .heads = spec_.heads,
-                        .scale = spec_.attention_scale,
-                        .cache = cache,
-                        .batch = batch_,
-                        .out = mixed.plain,
-                        .quantized = mixed.quantized,
-                        .window = layer_spec.window,
-                        .soft_cap = spec_.attention_cap,
-                        .slopes = weights_.slopes});
+                                      .heads = spec_.heads,
+                                      .scale = spec_.attention_scale,
+                                      .cache = cache,
+                                      .batch = batch_,
+                                      .out = mixed.plain,
+                                      .quantized = mixed.quantized,
+                                      .window = layer_spec.window,
+                                      .soft_cap = spec_.attention_cap,
+                                      .slopes = weights_.slopes});
     project(Site::attention_out, mixed, {delta});
+  }
+
+  void run_mlp(const Operand& normed) {
+    const int32_t num_rows = normed.plain.num_rows;
+    const Operand hidden = input_of(Site::mlp_out, room_.hidden, num_rows);
+    project(Site::mlp_in, normed, hidden);
+    project(Site::mlp_out, hidden, {room_.delta.first_rows(num_rows)});
   }
 
   void run_experts(const Matrix& normed) {
@@ -306,17 +315,27 @@ Activations carve_activations(Workspace& workspace, const ModelSpec& spec, DType
   };
 }
 
+LastMlp cheapest_last_mlp(const ModelSpec& spec, const Batch& batch, const StepAdapters& adapters) {
+  const bool is_plain = !spec.parallel && !spec.shared_norm && spec.carry == 0 && !spec.layers.back().has_experts &&
+                        adapters.layers.empty();
+  const bool saves_much = batch.num_tokens >= 2 * batch.num_samples + 8;
+  return is_plain && saves_much && spec.world.is_last_stage() ? LastMlp::samples : LastMlp::all_tokens;
+}
+
 void forward(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
-             std::span<const KvLayer> cache, const Batch& batch, const StepAdapters& adapters) {
+             std::span<const KvLayer> cache, const Batch& batch, const StepAdapters& adapters, LastMlp last_mlp) {
   embed_tokens(backend, spec, weights, activations, batch, adapters);
   for (int32_t index = 0; index < spec.num_layers; ++index) {
-    forward_layer(backend, spec, weights, activations, index, cache[index], batch, adapters);
+    LayerPass(backend, spec, weights, activations, index, batch, adapters, {})
+        .run(cache[index], index + 1 == spec.num_layers ? last_mlp : LastMlp::all_tokens);
   }
-  if (spec.world.tp > 1) activations.exchange.collectives->all_reduce(activations.delta.first_rows(batch.num_tokens));
+  const int32_t num_rows = last_mlp == LastMlp::samples ? batch.num_samples : batch.num_tokens;
+  if (spec.world.tp > 1 && num_rows > 0)
+    activations.exchange.collectives->all_reduce(activations.delta.first_rows(num_rows));
   if (!spec.world.is_last_stage()) {
     hand_on(backend, weights, activations, batch.num_tokens);
   } else if (batch.num_samples > 0) {
-    compute_logits(backend, weights, activations, batch, batch.sampled_from, batch.num_samples);
+    compute_logits(backend, weights, activations, batch, batch.sampled_from, batch.num_samples, last_mlp);
   }
 }
 
@@ -355,10 +374,11 @@ void forward_layer(Backend& backend, const ModelSpec& spec, const Weights& weigh
 }
 
 void compute_logits(Backend& backend, const Weights& weights, const Activations& activations, const Batch& batch,
-                    const int32_t* from, int32_t count) {
+                    const int32_t* from, int32_t count, LastMlp last_mlp) {
   AddNorm last = close_layer(weights, activations, static_cast<int32_t>(weights.layers.size()), batch.num_tokens);
   last.norm = weights.final_norm;
   last.gather = from;
+  last.delta_is_gathered = last_mlp == LastMlp::samples;
   last.out = activations.sampled.first_rows(count);
   backend.add_norm(last);
   const Exchange& exchange = activations.exchange;

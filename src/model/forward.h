@@ -60,11 +60,18 @@ struct Activations {
 Activations carve_activations(Workspace& workspace, const ModelSpec& spec, DType dtype, const StepLimits& limits,
                               int32_t max_adapter_rank = 0);
 
+// Nothing reads the last layer's MLP but the logits, so a step that scores no prompt may run it on its samples alone.
+enum class LastMlp : uint8_t { all_tokens, samples };
+
+// The second, if the model allows it and it saves much.
+LastMlp cheapest_last_mlp(const ModelSpec& spec, const Batch& batch, const StepAdapters& adapters);
+
 // Enqueues a prepared batch through the model, with one KvLayer for each layer, whose scales come from the weights.
 // Sample i's logits end up in row i of `activations.logits`. Calls only operations, so it can run inside
 // Backend::run_graph. A stage of a pipeline takes the residual from the one before; only the last has logits.
 void forward(Backend& backend, const ModelSpec& spec, const Weights& weights, const Activations& activations,
-             std::span<const KvLayer> cache, const Batch& batch, const StepAdapters& adapters = {});
+             std::span<const KvLayer> cache, const Batch& batch, const StepAdapters& adapters = {},
+             LastMlp last_mlp = LastMlp::all_tokens);
 
 // Lets calibration see a layer's activations, on a back end that has done each operation when it returns. Optional.
 struct LayerWatcher {
@@ -81,8 +88,9 @@ void forward_layer(Backend& backend, const ModelSpec& spec, const Weights& weigh
                    const LayerWatcher& watcher = {});
 
 // The end of `forward`, which may be run again after it: row i of `activations.logits` gets the logits that follow the
-// batch's token from[i]. `from` is in the back end's memory, and `count` is at most the number of rows.
+// batch's token from[i]. `from` is in the back end's memory, and `count` is at most the number of rows. After
+// LastMlp::samples, they must be the batch's samples.
 void compute_logits(Backend& backend, const Weights& weights, const Activations& activations, const Batch& batch,
-                    const int32_t* from, int32_t count);
+                    const int32_t* from, int32_t count, LastMlp last_mlp = LastMlp::all_tokens);
 
 }  // namespace tessera

@@ -72,12 +72,14 @@ void Runner::launch_forward(const StepPlan& plan) {
   const bool is_adapted =
       std::ranges::any_of(plan.slices, [](const Slice& each) { return each.adapter != no_adapter; });
   const StepAdapters adapters = options_.adapters != nullptr ? options_.adapters->for_step(is_adapted) : StepAdapters{};
+  last_mlp_ = plan.prompt_scoring.tokens.empty() ? cheapest_last_mlp(spec_, batch_, adapters) : LastMlp::all_tokens;
   const auto enqueue = [&] {
     backend_.prepare(batch_);
-    forward(backend_, spec_, weights_, step_.activations, cache_, batch_, adapters);
+    forward(backend_, spec_, weights_, step_.activations, cache_, batch_, adapters, last_mlp_);
   };
   if (padded && options_.graphs) {
-    backend_.run_graph({batch_.num_tokens, batch_.num_samples, batch_.single_tokens, is_adapted ? 1 : 0}, enqueue);
+    const int32_t variant = (is_adapted ? 1 : 0) + (last_mlp_ == LastMlp::samples ? 2 : 0);
+    backend_.run_graph({batch_.num_tokens, batch_.num_samples, batch_.single_tokens, variant}, enqueue);
   } else {
     enqueue();
   }
@@ -131,7 +133,7 @@ void Runner::upload_judgements(const StepPlan& plan, std::span<const Judgement> 
 void Runner::score_samples(const StepPlan& plan, const RowEdits& edits) {
   if (plan.num_top.empty()) return;
   if (std::ranges::any_of(edits.rows, [&](const RowEdit& edit) { return plan.num_top[edit.row] != unscored; })) {
-    compute_logits(backend_, weights_, step_.activations, batch_, batch_.sampled_from, batch_.num_samples);
+    compute_logits(backend_, weights_, step_.activations, batch_, batch_.sampled_from, batch_.num_samples, last_mlp_);
   }
   backend_.score({.logits = step_.activations.logits.first_rows(static_cast<int32_t>(plan.num_top.size())),
                   .num_candidates = num_token_ids_,

@@ -82,6 +82,7 @@ class Runner final : public StepRunner {
   std::optional<EditUploader> editor_;
   StepInputs inputs_;  // of the newest step, on the device
   Batch batch_;
+  LastMlp last_mlp_ = LastMlp::all_tokens;
   int64_t num_launched_ = 0;
   int64_t num_finished_ = 0;
 };
