@@ -61,9 +61,11 @@ struct SubByteRef {
   TESSERA_HOST_DEVICE const SubByteRef& operator=(T value) const {
     const uint32_t field = T::mask << shift, ones = (value.bits & T::mask) << shift;
 #ifdef __CUDA_ARCH__
-    if (!__isLocal(byte)) {
-      const int lead = reinterpret_cast<uintptr_t>(byte) % 4;
-      auto* word = reinterpret_cast<uint32_t*>(byte - lead);
+    // Through an opaque integer: nvcc 13.0 emits broken code for __isLocal() of a class's pointer that a loop advances.
+    auto address = reinterpret_cast<uintptr_t>(byte);
+    asm("" : "+l"(address));
+    const int lead = address % 4;
+    if (auto* word = reinterpret_cast<uint32_t*>(address - lead); !__isLocal(word)) {
       atomicAnd(word, ~(field << 8 * lead));
       atomicOr(word, ones << 8 * lead);
       return *this;
