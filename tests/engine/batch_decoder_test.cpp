@@ -1,6 +1,6 @@
 // The decoder by itself, on the CPU and on a GPU. Its truth is an Engine on the CPU, which also supplies the logits.
 #include <cmath>
-#include <numeric>
+#include <cstring>
 #include <random>
 
 #include "base/refuses.h"
@@ -230,6 +230,63 @@ TEST_P(DecoderAlone, FinalizingASearchEarlyGivesTheBeamsOfThatLength) {
   }
   request.max_tokens = 4;
   expect_engines(request, choices);
+}
+
+// A full decoder must never leave a slot waiting, as an engine may.
+TEST_P(DecoderAlone, EveryActiveSlotAdvancesWhileOthersAreFinalizedAtRandom) {
+  constexpr int32_t num_slots = 3, width = 6;
+  BatchDecoder decoder =
+      make({.num_slots = num_slots, .max_beam_width = width, .max_draft_tokens = 5, .max_context = 12});
+  std::vector<float> values(64 * vocab_size);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = random_weight(5, 0, i, 2);
+  const Tensor rows = on_device(values);
+  std::mt19937 random(3);
+  const auto below = [&](int32_t bound) { return static_cast<int32_t>(random() % bound); };
+  std::vector<int32_t> widths(num_slots);
+  for (int32_t step = 0; step < 400; ++step) {
+    std::vector<SlotInput> inputs(num_slots);
+    std::vector<bool> active(num_slots);
+    std::vector<SlotState> before;
+    for (int32_t slot = 0; slot < num_slots; ++slot) {
+      if (decoder.state(slot).finished || below(8) == 0) {
+        if (step > 0) decoder.finalize(slot);
+        GenerationRequest request = sampled(1 + below(9), step, 20);
+        request.beam_width = widths[slot] = below(3) == 0 ? 1 : width;
+        if (widths[slot] == 1 && below(2) == 0) request.constraint = std::make_shared<Chain>(1 + below(6));
+        decoder.start(slot, request);
+      }
+      const int32_t num_drafts = widths[slot] == 1 ? below(6) : 0;
+      inputs[slot] = {rows.slice(below(50), widths[slot] + num_drafts), TinyModel::prompt(num_drafts, step)};
+      active[slot] = below(4) != 0;
+      before.push_back(decoder.state(slot));
+    }
+    decoder.step(inputs, active);
+    for (int32_t slot = 0; slot < num_slots; ++slot) {
+      const SlotState& state = decoder.state(slot);
+      ASSERT_EQ(state.error, "");
+      if (!active[slot]) {
+        ASSERT_EQ(state.new_tokens, before[slot].new_tokens);
+      } else if (widths[slot] == 1) {
+        ASSERT_GT(state.choices[0].tokens.size(), before[slot].choices[0].tokens.size());
+      } else if (state.finished) {
+        ASSERT_EQ(state.choices[0].tokens.size(), state.num_steps);
+      } else {
+        ASSERT_EQ(state.parents.size(), width);
+      }
+    }
+  }
+}
+
+TEST_P(DecoderAlone, ABrokenConstraintFailsItsOwnSlotAlone) {
+  BatchDecoder decoder = make({.num_slots = 2});
+  const SlotInput flat{on_device(std::vector<float>(vocab_size))};
+  decoder.start(0, {.prompt = {1}, .constraint = std::make_shared<Chain>(0, Chain::Ending::throws)});
+  decoder.start(1, {.prompt = {1}, .constraint = std::make_shared<Chain>(3)});
+  for (int step = 0; step < 3; ++step) decoder.step({flat, flat}, {step == 2, true});
+  EXPECT_TRUE(refuses([&] { decoder.finalize(0); }, "the chain broke"));
+  const GeneratedChoice other = decoder.finalize(1)[0];
+  EXPECT_EQ(other.finish, FinishReason::stop);
+  EXPECT_TRUE(Chain::holds(other.tokens));
 }
 
 TEST_P(DecoderAlone, ANanFailsItsOwnSlotAlone) {
