@@ -7,7 +7,7 @@ int main(int argc, char** argv) try {
   tessera::LLM llm(argc > 1 ? argv[1] : "HuggingFaceTB/SmolLM2-135M-Instruct", {.max_context = 2048});
   std::vector<int32_t> ids;
   std::vector<int32_t> lengths;
-  for (const char* text : {"The capital of Italy is", "Water is made of hydrogen and"}) {
+  for (const char* text : {"The capital of Italy is", "The largest planet in the solar system is"}) {
     const std::vector<int32_t> prompt = llm.encode(text);
     ids.insert(ids.end(), prompt.begin(), prompt.end());
     lengths.push_back(static_cast<int32_t>(prompt.size()));

@@ -11,9 +11,10 @@ int main(int argc, char** argv) try {
       "messages": [{"role": "user", "content": "What is the capital of France?"}]})");
   while (const auto piece = answer.next_text()) std::cout << *piece << std::flush;
 
-  tessera::Answer verdict = llm.submit(R"({"temperature": 0, "structured_outputs": {"choice": ["Yes", "No"]},
-      "messages": [{"role": "user", "content": "Is the sky blue?"}]})");
-  std::cout << '\n' << verdict.response() << '\n';
+  tessera::Answer city =
+      llm.submit(R"({"temperature": 0, "structured_outputs": {"choice": ["Berlin", "Madrid", "Rome"]},
+      "messages": [{"role": "user", "content": "Name the capital of Italy in one word."}]})");
+  std::cout << '\n' << city.response() << '\n';
 } catch (const std::exception& error) {
   std::cerr << "error: " << error.what() << '\n';
   return 1;
