@@ -13,6 +13,7 @@ EXAMPLES = sorted(source.stem for source in (ROOT / "examples/cpp").glob("*.cpp"
 EXPECTED = {
     "batch": ["The capital of Italy is Rome", "solar system is Jupiter"],
     "chat": ["Paris", '"content":"Rome"'],
+    "decoder": ["slot 0: t", "slot 1: t"],
     "engine": ["Streamed: 5, 6, 7,", "Awaited: Paris", "The callback saw 8 events"],
 }
 
