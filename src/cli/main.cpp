@@ -12,6 +12,8 @@
 #include "engine/ranks.h"
 #include "engine/setup.h"
 
+const bool tessera::has_rank_command = true;
+
 namespace tessera::cli {
 namespace {
 

@@ -199,11 +199,13 @@ void Job::wait(std::span<Mpi::Request> requests) {
 
 std::unique_lock<std::mutex> Job::lock_checked() const {
   std::unique_lock lock(mutex_);
-  if (failure_) throw Error(*failure_);
+  check();
   return lock;
 }
 
-void Job::check() const { lock_checked(); }
+void Job::check() const {
+  if (has_failed_) throw Error(*failure_);
+}
 
 void Job::fail(const std::string& reason) {
   const std::lock_guard lock(mutex_);
@@ -236,8 +238,10 @@ void Job::watch() {
   }
   for (int32_t peer = 1; peer < size(); ++peer) signal(peer, Signal::finish);
   failure_ = "the program is exiting.";
+  has_failed_ = true;
   lock.unlock();
   mpi_.finalize();
+  if (launcher_) launcher_->finish();
   launcher_.reset();
   lock.lock();
   has_left_ = true;
@@ -314,6 +318,7 @@ void Job::record_failure(const std::string& reason, std::optional<int32_t> lost)
       syscall(SYS_pidfd_send_signal, members_[peer].process->number(), SIGKILL, nullptr, 0);
   }
   failure_ = reason;
+  has_failed_ = true;
   changed_.notify_all();
 }
 

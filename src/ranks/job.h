@@ -49,7 +49,7 @@ class Job {
   // Moves tensors, whose sizes both sides know, without copying them.
   void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives);
 
-  // Throws the job's failure, if it has one.
+  // Throws the job's failure, if it has one. It never waits, though a call of MPI may when a connection breaks.
   void check() const;
   // Ends the job, unless it has failed already. No wait of the calling thread may be open.
   void fail(const std::string& reason);
@@ -99,7 +99,8 @@ class Job {
   std::condition_variable changed_;
   Mpi mpi_;
   std::vector<Member> members_;
-  std::optional<std::string> failure_;  // once it is set, nothing calls MPI: abandoned requests point at freed memory
+  std::optional<std::string> failure_;    // once it is set, nothing calls MPI: abandoned requests point at freed memory
+  std::atomic<bool> has_failed_ = false;  // `failure_` may then be read without the lock
   bool is_leaving_ = false;
   bool has_left_ = false;
 

@@ -12,6 +12,7 @@
 #include <cstdlib>
 #include <ranges>
 #include <system_error>
+#include <tuple>
 
 #include "base/format.h"
 
@@ -58,8 +59,8 @@ fs::path own_file() {
 }
 
 fs::path find_tessera() {
-  const fs::path own = own_file(), folder = own.parent_path();
-  if (own.filename().string().starts_with("tessera")) return own;
+  if (&has_rank_command != nullptr) return fs::canonical("/proc/self/exe");
+  const fs::path folder = own_file().parent_path();
   return find_program({folder, folder / "bin", folder / ".." / "bin"}, {"tessera"});
 }
 
@@ -130,8 +131,9 @@ void lend_rank() {
   }
   std::puts(signature.data());
   std::fflush(stdout);
-  // Under another name, so that a list of processes shows each rank once.
-  execl("/bin/sh", "sh", "-c", "read line; exit 0", nullptr);
+  // Under another name, so that a list of processes shows each rank once. If rank 0 ends without `finish`, mpirun
+  // ends the others, even those that are still waiting for it in MPI_Init.
+  execl("/bin/sh", "sh", "-c", "read line || kill $PPID", nullptr);
   std::_Exit(EXIT_FAILURE);
 }
 
@@ -141,13 +143,16 @@ Launcher::Launcher() : mpirun_(find_program({}, {"mpirun.openmpi", "mpirun"})), 
   }
   if (mpirun_.empty())
     fail("--tp and --pp need Open MPI, but mpirun is not on PATH. Install it: apt install openmpi-bin.");
-  if (program_.empty()) fail("the other ranks run the program `tessera`, which is not on PATH. Add its folder.");
+  if (program_.empty())
+    fail("the other ranks run the program `tessera`, which is neither beside this one nor on PATH. Add its folder.");
 }
 
 Launcher::~Launcher() {
   input_.reset();
   if (pid_ != 0) waitpid(pid_, nullptr, 0);
 }
+
+void Launcher::finish() const { std::ignore = write(input_->number(), "\n", 1); }
 
 void Launcher::start(int32_t num_ranks) {
   const auto make_pipe = [](std::optional<Descriptor>& reading, std::optional<Descriptor>& writing) {
@@ -182,7 +187,6 @@ void Launcher::take_variables() {
   }
   const std::vector<std::string> lines = split(text, '\n');
   if (std::ranges::count(lines, signature) == 0) {
-    kill(pid_, SIGTERM);
     fail("{} is not {}, as this library is. Put that version's program first on PATH.", program_.string(), signature);
   }
   for (const std::string& line : lines) {

@@ -20,6 +20,8 @@ namespace tessera {
 
 // The hidden command.
 inline constexpr std::string_view rank_command = "rank";
+// Defined only by the program that has it, which so finds itself under any name.
+[[gnu::weak]] extern const bool has_rank_command;
 
 // Set if mpirun or Slurm started this process.
 std::optional<int32_t> launched_rank();
@@ -31,7 +33,7 @@ class Launcher {
  public:
   // Throws an Error if either program is missing.
   Launcher();
-  // Waits for mpirun, if it was started: every rank must have ended or finalized MPI.
+  // Waits for mpirun, if it was started. That kills the ranks unless `finish` has been called.
   ~Launcher();
 
   const std::filesystem::path& mpirun() const { return mpirun_; }
@@ -42,6 +44,8 @@ class Launcher {
   void restore_environment() const;
   // Must be called now and then, or mpirun would block on what the ranks print.
   void discard_output() const;
+  // Every rank has finalized MPI.
+  void finish() const;
 
  private:
   void take_variables();
