@@ -68,7 +68,9 @@ std::vector<Target> targets(bool cpu, bool gpu) {
       if (cpu && path <= best_cpu_path()) all.push_back({path, dtype});
     }
   }
-  if (gpu) all.insert(all.end(), {{std::nullopt, DType::bf16}, {std::nullopt, DType::fp16}});
+  for (const DType dtype : {DType::fp32, DType::bf16, DType::fp16}) {
+    if (gpu) all.push_back({std::nullopt, dtype});
+  }
   return all;
 }
 

@@ -28,7 +28,10 @@ std::string describe(const LinearCase& c) {
 // rounds the zero point times the scale too.
 float element_of(const Device& device, const Quantization& how, GroupScale group, uint8_t code) {
   const float number = how.codes == Codes::fp8 ? decode_fp8(code) : static_cast<int8_t>(code) - group.zero_point;
-  if (!device.is_gpu() || how.input != InputCodes::none) return number * group.scale;
+  const bool is_fp8 = how.codes == Codes::fp8, scales_sums = is_fp8 && how.group_size == 0;
+  if (!device.is_gpu() || device->input_codes(how) != InputCodes::none || scales_sums) return number * group.scale;
+  // The scale of an FP8 group is first brought into the range of fp16.
+  if (is_fp8) return rounded(number * rounded(group.scale * 256, device.dtype()) / 256, device.dtype());
   const float scale = rounded(group.scale, device.dtype());
   if (how.codes != Codes::int4 || device.dtype() != DType::bf16) return rounded(number * scale, device.dtype());
   const float zero = rounded(static_cast<float>(group.zero_point) * scale, DType::bf16);
@@ -117,7 +120,7 @@ std::vector<int32_t> expert_offsets(const LinearCase& c) {
 // Gives `op` its inputs, with poison past the rows in use, and returns their values.
 HostMatrix make_inputs(Device& device, const LinearCase& c, int num_used, Random& random, Linear& op) {
   const DType dtype = device.activation_dtype();
-  const InputCodes kind = c.quantization.input;
+  const InputCodes kind = device->input_codes(c.quantization);
   const auto with_unused_rows = [&](DType type, const HostMatrix& values) {
     const Matrix all = device.matrix(type, c.num_rows, c.num_inputs);
     device.write(all, values);
@@ -219,7 +222,7 @@ void check_linear(Device& device, const LinearCase& c, const Weight& weight, con
   device->linear(op);
   const Result result(device, op.out, op.quantized, offsets.back());
 
-  const bool fp8_cores = device.is_gpu() && c.quantization.input == InputCodes::fp8;
+  const bool fp8_cores = device.is_gpu() && device->input_codes(c.quantization) == InputCodes::fp8;
   std::vector<std::vector<Expected>> inputs(c.num_rows);
   const auto sum = [&](int row, int output, const std::vector<float>& weights) {
     if (inputs[row].empty()) inputs[row] = multiplied_inputs(device, c.quantization, in[row], order);
@@ -245,6 +248,12 @@ void check_linear(Device& device, const LinearCase& c, const Weight& weight, con
   ASSERT_TRUE(Result(device, op.out, op.quantized, offsets.back()).same_bits(result)) << "on the second run";
 }
 
+bool is_refused(Device& device, const Quantization& how) {
+  if (!device.is_gpu() || device.dtype() != DType::fp32 || how.codes == Codes::none) return false;
+  EXPECT_THROW(weight_for(device, {.num_outputs = 8, .num_inputs = 8, .quantization = how}), Error);
+  return true;
+}
+
 Weight weight_for(Device& device, const LinearCase& c) {
   Weight weight{nullptr, device.dtype(), c.num_outputs, c.num_inputs, c.gated, c.quantization, num_experts_of(c)};
   weight.data = device.allocate(device->weight_bytes(weight));
@@ -268,6 +277,7 @@ std::vector<float> stored_row(const Device& device, const Weight& weight, std::v
 }
 
 void check_packed(Device& device, const LinearCase& c, const std::vector<int>& row_counts) {
+  if (is_refused(device, c.quantization)) return;
   if (c.quantization.codes != Codes::none) return check_codes(device, c, row_counts);
   Random random(c.num_outputs);
   const HostMatrix values = random_matrix(random, num_experts_of(c) * c.num_outputs, c.num_inputs,
@@ -279,6 +289,7 @@ void check_packed(Device& device, const LinearCase& c, const std::vector<int>& r
 }
 
 void check_randomized(Device& device, const LinearCase& c, const std::vector<int>& row_counts) {
+  if (is_refused(device, c.quantization)) return;
   constexpr uint64_t seed = 0x1234'5678'9abc'def0;
   const float deviation = 1 / std::sqrt(c.num_inputs);
   const Weight weight = weight_for(device, c);

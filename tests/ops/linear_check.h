@@ -32,6 +32,9 @@ using WeightRow = std::function<std::vector<float>(int)>;
 
 void check_linear(Device& device, const LinearCase& c, const Weight& weight, const WeightRow& weight_row);
 
+// The GPU has no quantized weights in fp32. Where this is true, it has also checked that the back end says so.
+bool is_refused(Device& device, const Quantization& how);
+
 // Allocated, but not yet packed.
 Weight weight_for(Device& device, const LinearCase& c);
 

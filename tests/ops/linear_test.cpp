@@ -83,6 +83,7 @@ TEST_P(CpuOps, LinearTakesOddShapes) {
 
 // Packs from an odd address with loose strides, in pieces that come out of order and straddle the gates' end.
 void check_packing(Device& device, DType source_dtype, bool transposed, bool gated, const Quantization& how = {}) {
+  if (is_refused(device, how)) return;
   SCOPED_TRACE(format_text("from {}, transposed {}", name_of(source_dtype), transposed));
   constexpr int num_outputs = 208;
   constexpr int num_inputs = 136;
@@ -194,7 +195,7 @@ TEST_P(Ops, QuantizedLinearRunsOrRefusesW4A8InSmallGroups) {
   for (const int group_size : {32, 64, 192}) {
     const LinearCase c{
         .num_outputs = 72, .num_inputs = 328, .quantization = {Codes::int4, InputCodes::fp8, true, group_size}};
-    if (device().is_gpu()) {
+    if (device().is_gpu() && device()->input_codes(c.quantization) == InputCodes::fp8) {
       EXPECT_THROW(weight_for(device(), c), Error);
     } else {
       check_packed(device(), c, {3});
@@ -242,6 +243,7 @@ TEST_P(CpuOps, RoundedInputsKeepANanOrAnInfinity) {
 
 // Random codes are seldom small enough to be subnormal.
 TEST_P(Ops, QuantizedLinearReadsEveryFp8Code) {
+  if (is_refused(device(), fp8)) return;
   constexpr int count = 254;  // all but the NaNs
   std::vector<uint8_t> codes(count * 8);
   HostMatrix in{count, 8};
@@ -249,7 +251,7 @@ TEST_P(Ops, QuantizedLinearReadsEveryFp8Code) {
     codes[i * 8 + 3] = i < 127 ? i : i + 1;
     in[i][3] = decode_fp8(codes[i * 8 + 3]);
   }
-  const Linear op{.in = device().matrix(device().activation_dtype(), count, 8),
+  const Linear op{.in = device().matrix(device().activation_dtype(), in),
                   .weight = weight_for(device(), {.num_outputs = count, .num_inputs = 8, .quantization = fp8}),
                   .out = device().matrix(DType::fp32, count, count),
                   .quantized_in = {.codes = device().matrix(DType::fp8, in), .fixed_scale = 1}};
@@ -265,6 +267,7 @@ TEST_P(Ops, QuantizedLinearReadsEveryFp8Code) {
 TEST_P(Ops, QuantizedLinearSumsTheLargestCodes) {
   constexpr int depth = 1056;
   for (const Quantization& how : {int8, w8a16, Quantization{Codes::int4}}) {
+    if (is_refused(device(), how)) continue;
     const bool takes_codes = how.input == InputCodes::int8;
     const float factors[] = {takes_codes ? -128.f : -127.f, 127};
     const int numbers[] = {how.codes == Codes::int4 ? -8 : -128, how.codes == Codes::int4 ? 7 : 127};
