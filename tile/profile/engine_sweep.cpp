@@ -11,10 +11,9 @@ Weight parse_weight(const std::string& mode, const std::string& shape, const std
   if (sides.size() != 2) fail("{} needs a weight such as 6144x4096 or 28672x4096g, not {:?}.", where, shape);
   Weight weight{
       .num_outputs = parse_number(sides[0], 1, where), .num_inputs = parse_number(sides[1], 1, where), .gated = gated};
-  if (weight.num_outputs % 16 != 0 || weight.num_inputs % 128 != 0 ||
+  if (weight.num_outputs % 16 != 0 || weight.num_inputs % 16 != 0 ||
       std::max(weight.num_outputs, weight.num_inputs) > max_sweep_side) {
-    fail("{} needs outputs in multiples of 16 and inputs in multiples of 128, up to {}, not {:?}.", where,
-         max_sweep_side, shape);
+    fail("{} needs sides that are multiples of 16, up to {}, not {:?}.", where, max_sweep_side, shape);
   }
   weight.quantization = quantization_of(mode);
   return weight;
