@@ -1,4 +1,4 @@
-"""Threads, asyncio, Ctrl-C, closing, forking and the interpreter's end."""
+"""Threads, asyncio, Ctrl-C, closing, forking, ranks, and the interpreter's end."""
 
 import asyncio
 import os
@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from cli_support import edit_config, user
@@ -191,3 +192,15 @@ print(len(llm.generate("a", max_tokens=3)[0].text))
     result = run_python(python_environment, code, letters)
     assert result.returncode == 0, result.stderr
     assert result.stdout.endswith("Make it after the fork.\n3\n3\n")
+
+
+def test_two_ranks_give_the_answer_of_one(llm, letters, python_environment):
+    code = 'print(tessera.LLM(sys.argv[1], device="cpu", threads=1, tp=2).generate("abc", max_tokens=12)[0].text)'
+    result = run_python(python_environment, code, letters)
+    assert (result.returncode, result.stdout) == (0, llm.generate("abc", max_tokens=12)[0].text + "\n"), result.stderr
+
+
+def test_the_command_becomes_the_program(python_environment):
+    code = f"sys.path.append({str(Path(__file__).parents[2] / 'python')!r}); import _tessera_command as c; c.main()"
+    assert run_python(python_environment, code, "--version").stdout.startswith("tessera ")
+    assert run_python(python_environment, code, "--no-such-flag").returncode == 2
