@@ -45,7 +45,9 @@ struct Mailboxes {
 // of the AddNorm, if that has a residual. In one shot every rank sums whole rows. In two, each sums a part and sends
 // that back, for less traffic and one more round. The bits are the same.
 void peer_all_reduce(Queue& queue, const Mailboxes& mailboxes, const AddNorm& op, bool two_shot);
+void peer_all_reduce(Sm80Queue& queue, const Mailboxes& mailboxes, const AddNorm& op, bool two_shot);
 
 void localize(Queue& queue, const LocalTokens& op);
+void localize(Sm80Queue& queue, const LocalTokens& op);
 
 }  // namespace tessera::cuda

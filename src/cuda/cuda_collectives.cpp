@@ -11,6 +11,7 @@
 #include "base/format.h"
 #include "cuda/all_reduce.h"
 #include "cuda/nccl.h"
+#include "cuda/sm80/kernels.h"
 
 namespace tessera {
 namespace cuda {
@@ -94,7 +95,7 @@ class CudaCollectives final : public Collectives {
         num_ranks_(ranks.stage.count),
         stage_index_(ranks.pipeline.index),
         needs_rank_order_(ranks.deterministic && num_ranks_ > 2) {
-    queue_of(backend);
+    queue_of(backend);  // NCCL takes the thread's current device
     if (ranks.shares_gpus) let_ranks_share_gpus(ranks);
     if (ranks.is_one_machine) setenv("NCCL_SOCKET_IFNAME", "lo", 0);
     if (num_ranks_ > 1) connect_stage(ranks);
@@ -102,7 +103,9 @@ class CudaCollectives final : public Collectives {
     warm_up(ranks);
   }
 
-  void localize(const LocalTokens& op) override { cuda::localize(queue_of(backend_), op); }
+  void localize(const LocalTokens& op) override {
+    on_path([&](auto& queue) { cuda::localize(queue, op); });
+  }
 
   void all_reduce(const Matrix& matrix) override {
     if (!reduce_with_peers({.delta = matrix})) stage_->all_reduce(matrix, fenced_stream());
@@ -147,6 +150,12 @@ class CudaCollectives final : public Collectives {
   }
 
  private:
+  template <class Enqueue>
+  void on_path(Enqueue enqueue) {
+    Sm80Queue* sm80 = sm80_queue_of(backend_);
+    sm80 != nullptr ? enqueue(*sm80) : enqueue(queue_of(backend_));
+  }
+
   void connect_stage(const CudaRanks& ranks) {
     stage_.emplace(ranks.stage);
     // Ranks that chose differently would wait for each other for ever.
@@ -182,7 +191,7 @@ class CudaCollectives final : public Collectives {
     const int64_t sent_bytes = (num_ranks_ - 1) * num_spanned(delta) * size_of(delta.dtype);
     const bool two_shot = method_ == Method::automatic ? num_ranks_ > 2 && sent_bytes > max_one_shot_sent_bytes
                                                        : method_ == Method::two_shot;
-    peer_all_reduce(queue_of(backend_), peers_->boxes, op, two_shot);
+    on_path([&](auto& queue) { peer_all_reduce(queue, peers_->boxes, op, two_shot); });
     return true;
   }
 

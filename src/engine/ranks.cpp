@@ -127,7 +127,11 @@ void load_shard(Job& job, const std::function<EngineFiles&()>& open, const Engin
   together(job, [&] {
     files = &open();
     model.backend = make_own_backend(job, options);
-    if (model.backend->info().is_gpu) check_cuda_collectives();
+    if (!model.backend->info().is_gpu) return;
+    check_cuda_collectives();
+    if (options.deterministic && options.tp > 2 && options.dtype == "fp32") {
+      fail("with --tp above 2, a GPU is --deterministic only in bf16 and fp16. Use one of those.");
+    }
   });
   std::vector<Device> devices = all_gather(job, describe_device(job, *model.backend));
   together(job, [&] { check_alike(job, world, devices); });

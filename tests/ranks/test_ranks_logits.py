@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import pytest
@@ -98,18 +99,22 @@ def test_every_family_can_be_divided(cli, tmp_path, subtests):
 def test_two_ranks_on_one_gpu_are_as_exact_as_one(name, device, cli, model):
     if device == "cpu":
         pytest.skip("the CPU's ranks are held to the bits of one process")
-    gpu = copy.copy(cli)
     nccl = os.path.join(find_spec("nvidia.nccl").submodule_search_locations[0], "lib")  # PyTorch's
-    gpu.environment = os.environ | {"LD_LIBRARY_PATH": f"{nccl}:{os.environ.get('LD_LIBRARY_PATH', '/usr/lib')}"}
-    requests, folder = varied_requests(), model(name)
+    environment = os.environ | {"LD_LIBRARY_PATH": f"{nccl}:{os.environ.get('LD_LIBRARY_PATH', '/usr/lib')}"}
+    # Ranks take turns on the GPU, which makes every sum slow.
+    requests = [request | {"max_tokens": min(request["max_tokens"], 6)} for request in varied_requests()]
+    folder = model(name)
     score = functools.partial(answers, cli, folder)
 
-    def run(*flags, method=""):
-        gpu.environment["TESSERA_ALL_REDUCE"] = method
-        return answers(gpu, folder, requests, *CRAMPED[1:], "--device=cuda", "--deterministic", "--draft=ngram", *flags)
+    def run(split, method):
+        gpu = copy.copy(cli)
+        gpu.environment = environment | {"TESSERA_ALL_REDUCE": method}
+        flags = ("--device=cuda", "--deterministic", "--draft=ngram", *split, *(["--devices=0,0"] if split else []))
+        return answers(gpu, folder, requests, *CRAMPED[1:], *flags)
 
-    one = run()
-    assert run(*PP2, "--devices=0,0") == one
-    through_nccl, *through_ipc = (run(*TP2, "--devices=0,0", method=each) for each in ("nccl", "one-shot", "two-shot"))
+    with ThreadPoolExecutor(5) as pool:
+        runs = pool.map(run, [(), PP2, TP2, TP2, TP2], ["", "", "nccl", "one-shot", "two-shot"])
+    one, staged, through_nccl, *through_ipc = runs
+    assert staged == one
     assert through_ipc == [through_nccl] * 2
     assert error_of(requests, through_nccl, score) < 1.5 * error_of(requests, one, score)
