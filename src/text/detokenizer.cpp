@@ -9,7 +9,7 @@
 namespace tessera {
 namespace {
 
-void append_replacement(const Decoder& decoder, size_t num_broken_bytes, std::string& text) {
+void append_replacement(const TokenDecoder& decoder, size_t num_broken_bytes, std::string& text) {
   for (size_t i = 0; i < (decoder.replaces_each_byte ? num_broken_bytes : 1); ++i) text += utf8::replacement_character;
 }
 
@@ -30,7 +30,7 @@ std::optional<std::string_view> Detokenizer::printed_token(int32_t id) const {
 std::string Detokenizer::push(int32_t id) {
   const std::optional<std::string_view> token = printed_token(id);
   if (!token) return {};
-  const Decoder& decoder = tokenizer_.pipeline_->decoder;
+  const TokenDecoder& decoder = tokenizer_.pipeline_->decoder;
   std::string bytes(*token);
   for (const DecoderStep& step : decoder.steps) bytes = step(bytes, at_start_);
   at_start_ = false;

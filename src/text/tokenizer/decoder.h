@@ -11,7 +11,7 @@ namespace tessera {
 // A step sees one token and whether it opens the text, and nothing else: that is what lets text be streamed.
 using DecoderStep = std::function<std::string(std::string_view token, bool at_start)>;
 
-struct Decoder {
+struct TokenDecoder {
   std::vector<DecoderStep> steps;
   bool replaces_each_byte = false;  // a broken character gives one U+FFFD for each byte, not one in all
 };

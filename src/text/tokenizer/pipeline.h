@@ -31,7 +31,7 @@ struct TokenizerPipeline {
   std::vector<PreTokenizerStep> pre_tokenizer;
   Bpe model;
   Frame frame;
-  Decoder decoder;
+  TokenDecoder decoder;
 
   Vocabulary added_vocabulary;
   std::unordered_map<int32_t, AddedToken> added_tokens;  // by id, with `content` as matched and decoded

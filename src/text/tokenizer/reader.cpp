@@ -229,8 +229,8 @@ Frame read_post_processor(const Node* section) {
 }
 
 // Only orders that can be decoded a token at a time are accepted.
-Decoder read_decoder(const Node* section) {
-  Decoder decoder;
+TokenDecoder read_decoder(const Node* section) {
+  TokenDecoder decoder;
   Growth growth;
   const auto add = [&](DecoderStep step) { decoder.steps.push_back(std::move(step)); };
   if (section == nullptr)
