@@ -57,6 +57,15 @@ def read_bytes_per_second(threads: int) -> float:
         return (1 << 30) / min(seconds_of(lambda: list(pool.map(np.max, parts))) for _ in range(8))
 
 
+def folder_of(model: str) -> Path:
+    """A downloaded model's folder, so that no row waits for the hub."""
+    if Path(model).is_dir():
+        return Path(model)
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(model, allow_patterns=["*.json", "*.jinja", "model*.safetensors"]))
+
+
 class Comparison:
     def __init__(self, options: argparse.Namespace, work: Path) -> None:
         self.options = options
@@ -113,7 +122,8 @@ class Comparison:
     def print_memory(self, shapes: list[Path], modes: list[str]) -> None:
         prompt_tokens, new_tokens = 256, 8
         print("\n| Memory, MB | Weights and KV pages in use | Peak | Peak over them |\n|---|--:|--:|--:|")
-        for model in [*shapes, self.options.model]:
+        name = Path(self.options.model).name
+        for title, model in [*((shape.name, shape) for shape in shapes), (name, folder_of(self.options.model))]:
             for mode in modes:
                 command = [self.tessera, "bench", model, "--dtype=bf16", "--batch=1", *self.flags(mode)]
                 command += [f"--input-len={prompt_tokens}", f"--output-len={new_tokens}"]
@@ -127,12 +137,13 @@ class Comparison:
                     raise SystemExit(f"error: tessera bench failed on {model}")
                 # The prefix cache keeps the pages of the warm-up.
                 used, peak = self.used_bytes(model, mode, 2 * (prompt_tokens + new_tokens)), usage.ru_maxrss * 1024
-                name = Path(model).name
-                print(f"| {name}, {mode} | {used / 1e6:.0f} | {peak / 1e6:.0f} | {peak / used:.2f} |", flush=True)
+                print(f"| {title}, {mode} | {used / 1e6:.0f} | {peak / 1e6:.0f} | {peak / used:.2f} |", flush=True)
 
     def print_first_token(self, modes: list[str]) -> None:
+        folder = folder_of(self.options.model)
+
         def seconds(mode: str) -> float:
-            command = [self.tessera, "run", self.options.model, "Why is the sky blue?", "--max-tokens=1"]
+            command = [self.tessera, "run", folder, "Why is the sky blue?", "--max-tokens=1"]
             pipe = subprocess.PIPE
             started_at = time.perf_counter()
             with subprocess.Popen(command + self.flags(mode), stdout=pipe, stderr=pipe) as process:
@@ -170,15 +181,12 @@ class Comparison:
     def print_tokenizers(self) -> None:
         from pydoc_data.topics import topics
 
-        from huggingface_hub import hf_hub_download
-
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         text = self.options.text.read_text("utf-8-sig") if self.options.text else "".join(topics.values())
         text = (text * (10**6 // len(text) + 1))[: 10**6]
         print("\n| 1 MB of text on one thread, ms | tokenizers | Tessera | Ratio |\n|---|--:|--:|--:|")
         for model in self.options.tokenizer or [self.options.model]:
-            folder = Path(model) if Path(model).is_dir() else Path(hf_hub_download(model, "tokenizer.json")).parent
-            theirs, ours = self.tokenizing_ms(folder, text)
+            theirs, ours = self.tokenizing_ms(folder_of(model), text)
             print(f"| {Path(model).name} | {theirs:.4g} | {ours:.4g} | {theirs / ours:.2f} |", flush=True)
 
 
