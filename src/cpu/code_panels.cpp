@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "base/format.h"
-#include "base/random.h"
 
 namespace tessera::cpu {
 namespace {
@@ -24,37 +23,43 @@ void for_each_run(ThreadPool& pool, int32_t num_rows, const Visit& visit) {
 
 }  // namespace
 
-CodePanels::CodePanels(const Weight& weight, int lanes) : weight_(weight), lanes_(lanes) {
+CodePanels::CodePanels(const Weight& weight, const Packing& packing) : weight_(weight), packing_(packing) {
   const Quantization& how = weight.quantization;
   const int num_blocks = ceil_div(weight.num_inputs, block_inputs);
   blocks_per_group_ = how.group_size == 0 ? num_blocks : how.group_size / block_inputs;
-  block_bytes_ = 2 * lanes * block_inputs / (how.codes == Codes::int4 ? 2 : 1);
-  head_bytes_ = 2 * lanes * (how.zero_points ? 6 : 4);
+  block_bytes_ = 2 * packing.lanes * block_inputs / (how.codes == Codes::int4 ? 2 : 1);
+  head_bytes_ = 2 * packing.lanes * (how.zero_points ? 6 : 4);
   panel_bytes_ = int64_t{head_bytes_} * how.num_groups(weight.num_inputs) + int64_t{block_bytes_} * num_blocks;
 }
 
 void CodePanels::write(int32_t row, const uint8_t* codes, const float* scales, const int8_t* zero_points) const {
   const Codes kind = weight_.quantization.codes;
-  const auto [index, vector, lane] = Panels(weight_, lanes_).place(row);
-  std::byte* start = panel(index);
-  const int slot = 4 * (vector * lanes_ + lane);
-  for (int block = 0; block * block_inputs < weight_.num_inputs; ++block) {
-    if (block % blocks_per_group_ == 0) {
-      std::byte* head = start + group_offset(block);
-      std::memcpy(head + slot, scales++, sizeof(float));
+  const int lanes = packing_.lanes;
+  const auto [index, vector, lane] = Panels(weight_, packing_).place(row);
+  const int slot = 4 * (vector * lanes + lane);
+  const int num_inputs = weight_.num_inputs;
+  const uint32_t offset = kind == Codes::int8 ? 0x80808080 : 0;
+  std::byte* to = panel(index);
+  for (int first = 0, group_end = 0; first < num_inputs; first += block_inputs) {
+    if (first == group_end) {
+      std::memcpy(to + slot, scales++, sizeof(float));
       if (weight_.quantization.zero_points) {
         const auto zero_point = static_cast<int16_t>(*zero_points++ + (kind == Codes::int8 ? 128 : 0));
-        std::memcpy(head + 8 * lanes_ + 4 * lane + 2 * vector, &zero_point, sizeof zero_point);
+        std::memcpy(to + 8 * lanes + 4 * lane + 2 * vector, &zero_point, sizeof zero_point);
       }
+      to += head_bytes_;
+      group_end += blocks_per_group() * block_inputs;
     }
     uint32_t fours[block_inputs / 4] = {};
-    std::memcpy(fours, codes + block * block_inputs, std::min(block_inputs, weight_.num_inputs - block * block_inputs));
-    std::byte* to = start + block_offset(block) + slot;
-    for (int i = 0; i < block_inputs / 4; ++i, to += 8 * lanes_) {
-      uint32_t step = fours[i];
-      if (kind == Codes::int8) step ^= 0x80808080;
+    if (first + block_inputs <= num_inputs) {
+      std::memcpy(fours, codes + first, block_inputs);  // a constant size needs no call
+    } else {
+      std::memcpy(fours, codes + first, num_inputs - first);
+    }
+    for (int i = 0; i < block_inputs / 4; ++i, to += 8 * lanes) {
+      uint32_t step = fours[i] ^ offset;
       if (kind == Codes::int4) step |= fours[++i] << 4;
-      std::memcpy(to, &step, sizeof step);
+      std::memcpy(to + slot, &step, sizeof step);
     }
   }
 }
@@ -70,8 +75,7 @@ void CodePanels::pack_codes(ThreadPool& pool, int32_t first_row, const HostCodes
 }
 
 template <class Fill>
-void CodePanels::round_rows(ThreadPool& pool, int32_t first_row, int32_t num_rows, RoundRow round_row,
-                            const Fill& fill) const {
+void CodePanels::round_rows(ThreadPool& pool, int32_t first_row, int32_t num_rows, const Fill& fill) const {
   for_each_run(pool, num_rows, [&](int32_t first, int32_t end) {
     std::vector<float> values(weight_.num_inputs);
     std::vector<uint8_t> codes(weight_.num_inputs);
@@ -79,35 +83,34 @@ void CodePanels::round_rows(ThreadPool& pool, int32_t first_row, int32_t num_row
     std::vector<int8_t> zero_points(scales.size());
     for (int32_t row = first; row < end; ++row) {
       fill(row, values.data());
-      round_row(weight_.quantization, values.data(), weight_.num_inputs, codes.data(), scales.data(),
-                zero_points.data());
+      packing_.round_row(weight_.quantization, values.data(), weight_.num_inputs, codes.data(), scales.data(),
+                         zero_points.data());
       write(first_row + row, codes.data(), scales.data(), zero_points.data());
     }
   });
 }
 
-void CodePanels::pack_rows(ThreadPool& pool, int32_t first_row, const HostRows& rows, RoundRow round_row) const {
-  round_rows(pool, first_row, rows.num_rows, round_row, [&](int32_t row, float* values) {
-    read_strided(static_cast<const std::byte*>(rows.data) + row * rows.row_stride * size_of(rows.dtype),
-                 rows.column_stride, rows.dtype, weight_.num_inputs, values);
-  });
+void CodePanels::pack_rows(ThreadPool& pool, int32_t first_row, const HostRows& rows) const {
+  round_rows(pool, first_row, rows.num_rows,
+             [&](int32_t row, float* values) { packing_.read(rows, row, 0, weight_.num_inputs, values); });
 }
 
-void CodePanels::randomize(ThreadPool& pool, uint64_t seed, float deviation, RoundRow round_row) const {
-  round_rows(pool, 0, weight_.num_experts * weight_.num_outputs, round_row, [&](int32_t row, float* values) {
-    for (int i = 0; i < weight_.num_inputs; ++i) values[i] = random_weight(seed, row, i, deviation);
+void CodePanels::randomize(ThreadPool& pool, uint64_t seed, float deviation) const {
+  round_rows(pool, 0, weight_.num_experts * weight_.num_outputs, [&](int32_t row, float* values) {
+    packing_.random_row(seed, row, 0, weight_.num_inputs, deviation, values);
   });
 }
 
 void CodePanels::add_row(int32_t row, float scale, float* out) const {
-  const auto [index, vector, lane] = Panels(weight_, lanes_).place(row);
-  const std::byte* start = panel(index) + 4 * (vector * lanes_ + lane);
+  const int lanes = packing_.lanes;
+  const auto [index, vector, lane] = Panels(weight_, packing_).place(row);
+  const std::byte* start = panel(index) + 4 * (vector * lanes + lane);
   for (int first = 0; first < weight_.num_inputs; first += block_inputs) {
     float group_scale = 0;
     std::memcpy(&group_scale, start + group_offset(first / block_inputs), sizeof group_scale);
     const std::byte* codes = start + block_offset(first / block_inputs);
     for (int i = 0; i < std::min(block_inputs, weight_.num_inputs - first); ++i) {
-      const int code = std::to_integer<int>(codes[i / 4 * 8 * lanes_ + i % 4]) - 128;
+      const int code = std::to_integer<int>(codes[i / 4 * 8 * lanes + i % 4]) - 128;
       out[first + i] += scale * (static_cast<float>(code) * group_scale);
     }
   }

@@ -14,15 +14,11 @@ namespace tessera::cpu {
 
 inline constexpr int block_inputs = 32;
 
-// Rounds a row of a weight to what HostCodes describes.
-using RoundRow = void (*)(const Quantization& how, const float* values, int count, uint8_t* codes, float* scales,
-                          int8_t* zero_points);
-
 class CodePanels {
  public:
-  CodePanels(const Weight& weight, int lanes);
+  CodePanels(const Weight& weight, const Packing& packing);
 
-  int64_t bytes() const { return Panels(weight_, lanes_).total() * panel_bytes_; }
+  int64_t bytes() const { return Panels(weight_, packing_).total() * panel_bytes_; }
   std::byte* panel(int64_t index) const { return static_cast<std::byte*>(weight_.data) + index * panel_bytes_; }
 
   // Offsets in a panel, of a block and of its group's scales.
@@ -33,22 +29,23 @@ class CodePanels {
     return block / blocks_per_group_ * (head_bytes_ + blocks_per_group_ * block_bytes_);
   }
 
+  int64_t panel_bytes() const { return panel_bytes_; }
   int head_bytes() const { return head_bytes_; }
   int blocks_per_group() const { return blocks_per_group_; }
 
   void pack_codes(ThreadPool& pool, int32_t first_row, const HostCodes& rows) const;
-  void pack_rows(ThreadPool& pool, int32_t first_row, const HostRows& rows, RoundRow round_row) const;
-  void randomize(ThreadPool& pool, uint64_t seed, float deviation, RoundRow round_row) const;
+  void pack_rows(ThreadPool& pool, int32_t first_row, const HostRows& rows) const;
+  void randomize(ThreadPool& pool, uint64_t seed, float deviation) const;
   // out[0, num_inputs) += scale * the row. Only for int8 codes with no zero points.
   void add_row(int32_t row, float scale, float* out) const;
 
  private:
   void write(int32_t row, const uint8_t* codes, const float* scales, const int8_t* zero_points) const;
   template <class Fill>
-  void round_rows(ThreadPool& pool, int32_t first_row, int32_t num_rows, RoundRow round_row, const Fill& fill) const;
+  void round_rows(ThreadPool& pool, int32_t first_row, int32_t num_rows, const Fill& fill) const;
 
   Weight weight_;
-  int lanes_;
+  Packing packing_;
   unsigned blocks_per_group_;
   unsigned block_bytes_;
   unsigned head_bytes_;

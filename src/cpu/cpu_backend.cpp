@@ -15,6 +15,7 @@ namespace {
 
 const Kernels& kernels_of([[maybe_unused]] CpuPath path) {
 #ifdef __x86_64__
+  if (path == CpuPath::avx512_bf16) return avx512_bf16_kernels;
   if (path == CpuPath::avx512) return avx512_kernels;
   if (path == CpuPath::avx2) return avx2_kernels;
 #endif
@@ -67,7 +68,7 @@ class CpuBackend final : public SamplingBackend {
   }
 
   void pack_rows(const Weight& weight, int32_t first_row, const HostRows& rows) override {
-    if (is_quantized(weight)) return code_panels(weight).pack_rows(pool_, first_row, rows, kernels_.round_row);
+    if (is_quantized(weight)) return code_panels(weight).pack_rows(pool_, first_row, rows);
     panels(weight).pack_rows(pool_, first_row, rows);
   }
 
@@ -76,7 +77,7 @@ class CpuBackend final : public SamplingBackend {
   }
 
   void randomize(const Weight& weight, uint64_t seed, float deviation) override {
-    if (is_quantized(weight)) return code_panels(weight).randomize(pool_, seed, deviation, kernels_.round_row);
+    if (is_quantized(weight)) return code_panels(weight).randomize(pool_, seed, deviation);
     panels(weight).randomize(pool_, seed, deviation);
   }
 
@@ -182,8 +183,8 @@ class CpuBackend final : public SamplingBackend {
   ThreadPool& pool() override { return pool_; }
   const Kernels& kernels() const override { return kernels_; }
 
-  Panels panels(const Weight& weight) const { return {weight, kernels_.lanes}; }
-  CodePanels code_panels(const Weight& weight) const { return {weight, kernels_.lanes}; }
+  Panels panels(const Weight& weight) const { return {weight, kernels_.packing}; }
+  CodePanels code_panels(const Weight& weight) const { return {weight, kernels_.packing}; }
 
   void add_row(const Weight& table, int32_t row, float scale, float* out) const {
     is_quantized(table) ? code_panels(table).add_row(row, scale, out) : panels(table).add_row(row, scale, out);
@@ -192,7 +193,8 @@ class CpuBackend final : public SamplingBackend {
   Context carve(const Workload& workload, Workspace& workspace) const {
     return {.scratch = workspace.take<ThreadScratch>(pool_.num_threads()),
             .first_tiles = workspace.take<int32_t>(workload.limits.max_slices + 1),
-            .input_blocks = workspace.take<InputBlock>(max_input_blocks)};
+            .input_blocks = workspace.take<InputBlock>(max_input_blocks),
+            .partials = workspace.take<float>(max_partial_floats)};
   }
 
   Stream stream_;
@@ -204,19 +206,20 @@ class CpuBackend final : public SamplingBackend {
 
 CpuPath requested_path() {
   const char* name = std::getenv("TESSERA_CPU_PATH");
-  if (name == nullptr || *name == '\0') return best_cpu_path();
-  for (const CpuPath path : {CpuPath::portable, CpuPath::avx2, CpuPath::avx512}) {
+  if (name == nullptr || *name == '\0') return fastest_cpu_path();
+  for (const CpuPath path : cpu_paths) {
     if (name_of(path) == name) return path;
   }
-  fail("TESSERA_CPU_PATH is {:?}. Set it to portable, avx2 or avx512, or unset it.", std::string_view(name));
+  fail("TESSERA_CPU_PATH is {:?}. Set it to portable, avx2, avx512 or avx512bf16, or unset it.",
+       std::string_view(name));
 }
 
 }  // namespace
 }  // namespace cpu
 
 std::string_view name_of(CpuPath path) {
-  if (path == CpuPath::portable) return "portable";
-  return path == CpuPath::avx2 ? "avx2" : "avx512";
+  constexpr std::array names{"portable", "avx2", "avx512", "avx512bf16"};
+  return names.at(static_cast<size_t>(path));
 }
 
 CpuPath best_cpu_path() {
@@ -225,10 +228,19 @@ CpuPath best_cpu_path() {
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                         __builtin_cpu_supports("avx512vnni");
-    return avx512 ? CpuPath::avx512 : CpuPath::avx2;
+    if (!avx512) return CpuPath::avx2;
+    return __builtin_cpu_supports("avx512bf16") ? CpuPath::avx512_bf16 : CpuPath::avx512;
   }
 #endif
   return CpuPath::portable;
+}
+
+CpuPath fastest_cpu_path() {
+#ifdef __x86_64__
+  // A Xeon multiplies pairs of bf16 more slowly than it widens them and multiplies floats.
+  if (__builtin_cpu_is("intel")) return std::min(best_cpu_path(), CpuPath::avx512);
+#endif
+  return best_cpu_path();
 }
 
 std::unique_ptr<Backend> make_cpu_backend(int num_threads) {

@@ -2,6 +2,7 @@
 // thread count, page size or cache hit.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <string_view>
@@ -11,7 +12,8 @@
 namespace tessera {
 
 // In rising order: a processor that has a path has those before it.
-enum class CpuPath : uint8_t { portable, avx2, avx512 };
+enum class CpuPath : uint8_t { portable, avx2, avx512, avx512_bf16 };
+inline constexpr std::array cpu_paths{CpuPath::portable, CpuPath::avx2, CpuPath::avx512, CpuPath::avx512_bf16};
 
 inline constexpr int max_cpu_threads = 1024;
 
@@ -21,9 +23,11 @@ inline constexpr Quantization cpu_head_quantization{.codes = Codes::int8};
 
 std::string_view name_of(CpuPath path);
 
+// The last path that this processor has, and the one on which it runs fastest.
 CpuPath best_cpu_path();
+CpuPath fastest_cpu_path();
 
-// Zero threads means as many as affinity and the cgroup allow. The path is the best one, unless the environment
+// Zero threads means as many as affinity and the cgroup allow. The path is the fastest one, unless the environment
 // variable TESSERA_CPU_PATH names another.
 std::unique_ptr<Backend> make_cpu_backend(int num_threads);
 

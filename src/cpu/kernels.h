@@ -41,6 +41,11 @@ struct PairedBf16 {
   uint16_t bits;
 };
 
+// In a weight's panel, on a path that multiplies two inputs at a time.
+struct Bf16Pair {
+  uint32_t bits;
+};
+
 struct Fp8 {
   uint8_t bits;
 };
@@ -60,6 +65,9 @@ inline constexpr int sums_stride = block_columns + 16;
 
 inline constexpr int max_head_size = block_columns;
 inline constexpr int block_keys = 64;
+// Attention weighs each segment of keys by itself, so that several threads can share one query.
+inline constexpr int segment_keys = 4 * block_keys;
+inline constexpr int max_partial_floats = 1 << 20;
 
 struct alignas(128) ThreadScratch {
   float left[block_rows * left_stride];
@@ -83,10 +91,11 @@ struct Context {
   ThreadScratch* scratch = nullptr;    // [thread]
   int32_t* first_tiles = nullptr;      // [max_slices + 1], for attention
   InputBlock* input_blocks = nullptr;  // [num_inputs / block_depth][rows][depth_blocks]
+  float* partials = nullptr;           // [max_partial_floats], for attention
 };
 
 struct Kernels {
-  int lanes = 0;
+  Packing packing;
   void (*add_norm)(const Context&, const AddNorm&) = nullptr;
   void (*linear)(const Context&, const Linear&) = nullptr;
   void (*rope_store)(const Context&, const RopeStore&) = nullptr;
@@ -94,12 +103,12 @@ struct Kernels {
   void (*sample)(const Context&, const Sample&) = nullptr;
   void (*adapt)(const Context&, const Adapt&) = nullptr;
   void (*quantize)(const Context&, const Matrix& plain, const QuantizedRows& to) = nullptr;
-  RoundRow round_row = nullptr;
 };
 
 extern const Kernels portable_kernels;
 extern const Kernels avx2_kernels;
 extern const Kernels avx512_kernels;
+extern const Kernels avx512_bf16_kernels;
 
 inline float* row_of(const Matrix& matrix, int64_t row) { return static_cast<float*>(matrix.row(row)); }
 

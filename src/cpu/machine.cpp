@@ -1,6 +1,7 @@
 #include "cpu/machine.h"
 
 #include <sched.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -87,5 +88,8 @@ int64_t available_memory_bytes(const path& root) {
   }
   return bytes;
 }
+
+// Only a hint. A small allocation, which starts within a page, is refused, and has no huge page to lose.
+void use_small_pages(void* data, int64_t bytes) { madvise(data, bytes, MADV_NOHUGEPAGE); }
 
 }  // namespace tessera::cpu

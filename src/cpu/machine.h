@@ -12,4 +12,7 @@ int usable_cores(const std::filesystem::path& root = "/");
 // MemAvailable, or the room under the tightest cgroup limit. Cached files count as room, since they can be dropped.
 int64_t available_memory_bytes(const std::filesystem::path& root = "/");
 
+// For memory that fills from many places at once, such as a KV cache: a huge page would be spent at each of them.
+void use_small_pages(void* data, int64_t bytes);
+
 }  // namespace tessera::cpu

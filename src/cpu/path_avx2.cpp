@@ -20,6 +20,9 @@ Floats splat(float value) { return _mm256_set1_ps(value); }
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 Floats load(const Bf16* from) { return Floats(Ints(_mm256_cvtepu16_epi32(load_halves(from))) << 16); }
 Floats load(const Fp16* from) { return _mm256_cvtph_ps(load_halves(from)); }
+void store(Fp16* to, Floats values) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
 uint32_t lane_bits(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
 
 Ints load_bytes(const void* from) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }

@@ -1,4 +1,4 @@
-// The vector layer for AVX-512 with VNNI.
+// The vector layer for AVX-512 with VNNI, and the two instructions that the path with BF16 adds to it.
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -23,6 +23,10 @@ Floats splat(float value) { return _mm512_set1_ps(value); }
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 Floats load(const Bf16* from) { return Floats(Ints(_mm512_maskz_cvtepu16_epi32(all_lanes, load_halves(from))) << 16); }
 Floats load(const Fp16* from) { return _mm512_maskz_cvtph_ps(all_lanes, load_halves(from)); }
+void store(Fp16* to, Floats values) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_maskz_cvtps_ph(all_lanes, values, _MM_FROUND_TO_NEAREST_INT));
+}
 uint32_t lane_bits(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
 
 Ints load_bytes(const void* from) {
@@ -45,12 +49,25 @@ Ints totals(Ints sums) {
   return sums;
 }
 
+// In assembly, so that both paths share one target and all their other kernels.
+Floats to_pairs(Floats first, Floats second) {
+  asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(first) : "v"(second));
+  return first;
+}
+
+Floats multiply_add(Floats a, Floats b, Floats c, Bf16Pair /*in each lane*/) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+
 }  // namespace
 }  // namespace tessera::cpu
 
 #include "cpu/kernels/all.h"
+#include "cpu/kernels/pair_product.h"
 
 TESSERA_END_TARGET
 
 constinit const tessera::cpu::Kernels tessera::cpu::avx512_kernels = all_kernels;
+constinit const tessera::cpu::Kernels tessera::cpu::avx512_bf16_kernels = pair_kernels;
 #endif

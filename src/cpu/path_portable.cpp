@@ -28,6 +28,8 @@ Floats load(const Fp16* from) {
   return Floats((magnitude < 0x400 ? subnormal : normal) | non_finite | (bits ^ magnitude) << 16);
 }
 
+void store(Fp16* to, Floats values) { convert(&values, DType::fp32, to, DType::fp16, lanes); }
+
 uint32_t lane_bits(Ints mask) { return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8); }
 
 using Bytes = int8_t __attribute__((vector_size(lanes)));

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/random.h"
-
 namespace tessera::cpu {
 namespace {
 
@@ -13,8 +11,20 @@ constexpr int piece = 128;
 constexpr int rows_per_task = 64;
 
 template <size_t Size>
-void copy_elements(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride, int count) {
+void copy_units(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride, int count) {
+#pragma GCC unroll 8
   for (int i = 0; i < count; ++i) std::memcpy(to + i * to_stride * Size, from + i * from_stride * Size, Size);
+}
+
+// Strides are in units, of 2 or 4 bytes.
+void copy_strided(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride, int64_t unit_bytes,
+                  int count) {
+  (unit_bytes == 4 ? copy_units<4> : copy_units<2>)(from, from_stride, to, to_stride, count);
+}
+
+const std::byte* element_of(const HostRows& rows, int64_t row, int64_t column) {
+  return static_cast<const std::byte*>(rows.data) +
+         (row * rows.row_stride + column * rows.column_stride) * size_of(rows.dtype);
 }
 
 // Calls `visit(row, column, count)` for pieces that cover a matrix.
@@ -29,21 +39,15 @@ void for_each_piece(ThreadPool& pool, int32_t num_rows, int32_t num_columns, con
   });
 }
 
-void copy_strided(const void* from, int64_t from_stride, void* to, int64_t to_stride, DType dtype, int count) {
-  const auto copy = dtype == DType::fp32 ? copy_elements<4> : copy_elements<2>;
-  copy(static_cast<const std::byte*>(from), from_stride, static_cast<std::byte*>(to), to_stride, count);
-}
-
 }  // namespace
 
-void read_strided(const void* from, int64_t stride, DType dtype, int count, float* to) {
-  if (stride == 1) return convert(from, dtype, to, DType::fp32, count);
+void Packing::read(const HostRows& rows, int32_t row, int32_t column, int count, float* to) const {
+  if (rows.column_stride == 1) return widen_row(element_of(rows, row, column), rows.dtype, count, to);
   for (int done = 0; done < count; done += piece) {
     const int size = std::min(piece, count - done);
     std::byte gathered[piece * sizeof(float)];
-    copy_strided(static_cast<const std::byte*>(from) + done * stride * size_of(dtype), stride, gathered, 1, dtype,
-                 size);
-    convert(gathered, dtype, to + done, DType::fp32, size);
+    copy_strided(element_of(rows, row, column + done), rows.column_stride, gathered, 1, size_of(rows.dtype), size);
+    widen_row(gathered, rows.dtype, size, to + done);
   }
 }
 
@@ -52,34 +56,41 @@ Panels::Place Panels::place(int32_t row) const {
   const int output = row % weight_.num_outputs;
   const int result = output % num_results();
   return {.panel = expert * count() + result / results_per_panel(),
-          .vector = weight_.gated ? output / num_results() : output / lanes_ % 2,
-          .lane = result % lanes_};
+          .vector = weight_.gated ? output / num_results() : output / packing_.lanes % 2,
+          .lane = result % packing_.lanes};
 }
 
 std::byte* Panels::element(int32_t row, int32_t column) const {
   const auto [panel, vector, lane] = place(row);
-  // In bf16 the two vectors are interleaved: one load, a shift and a mask then widen both.
-  const int slot = weight_.dtype == DType::bf16 ? 2 * lane + vector : vector * lanes_ + lane;
-  const int64_t index = panel * panel_elements() + int64_t{2} * lanes_ * column + slot;
+  const bool pairs_vectors = weight_.dtype == DType::bf16 && lane_inputs_ == 1;
+  const int slot = pairs_vectors ? 2 * lane + vector : (vector * packing_.lanes + lane) * lane_inputs_;
+  const int64_t index = panel * panel_elements() + int64_t{2} * packing_.lanes * column + slot;
   return static_cast<std::byte*>(weight_.data) + index * size_of(weight_.dtype);
 }
 
-void Panels::write(int32_t row, int32_t column, const void* values, DType dtype, int count) const {
-  std::byte converted[piece * sizeof(float)];
-  convert(values, dtype, converted, weight_.dtype, count);
-  copy_strided(converted, 1, element(row, column), 2 * lanes_, weight_.dtype, count);
+void Panels::write(int32_t row, int32_t column, const std::byte* elements, int count) const {
+  const int64_t unit_bytes = lane_inputs_ * size_of(weight_.dtype);
+  copy_strided(elements, 1, element(row, column), 2 * packing_.lanes, unit_bytes, count / lane_inputs_);
+  if (count % lane_inputs_ == 0) return;
+  // A row's last input has no neighbour, and whatever lay in its place might be a NaN.
+  const std::byte pair[] = {elements[2 * count - 2], elements[2 * count - 1], {}, {}};
+  std::memcpy(element(row, column + count - 1), pair, sizeof pair);
+}
+
+void Panels::write_rounded(int32_t row, int32_t column, const float* values, int count) const {
+  std::byte elements[piece * sizeof(float)];
+  packing_.narrow_row(values, count, weight_.dtype, elements);
+  write(row, column, elements, count);
 }
 
 void Panels::pack_rows(ThreadPool& pool, int32_t first_row, const HostRows& rows) const {
   for_each_piece(pool, rows.num_rows, weight_.num_inputs, [&](int32_t row, int32_t column, int count) {
-    const std::byte* source = static_cast<const std::byte*>(rows.data) +
-                              (row * rows.row_stride + column * rows.column_stride) * size_of(rows.dtype);
-    std::byte gathered[piece * sizeof(float)];
-    if (rows.column_stride != 1) {
-      copy_strided(source, rows.column_stride, gathered, 1, rows.dtype, count);
-      source = gathered;
+    if (rows.dtype == weight_.dtype && rows.column_stride == 1) {
+      return write(first_row + row, column, element_of(rows, row, column), count);
     }
-    write(first_row + row, column, source, rows.dtype, count);
+    float values[piece];
+    packing_.read(rows, row, column, count, values);
+    write_rounded(first_row + row, column, values, count);
   });
 }
 
@@ -87,16 +98,19 @@ void Panels::randomize(ThreadPool& pool, uint64_t seed, float deviation) const {
   for_each_piece(pool, weight_.num_experts * weight_.num_outputs, weight_.num_inputs,
                  [&](int32_t row, int32_t column, int count) {
                    float values[piece];
-                   for (int i = 0; i < count; ++i) values[i] = random_weight(seed, row, column + i, deviation);
-                   write(row, column, values, DType::fp32, count);
+                   packing_.random_row(seed, row, column, count, deviation, values);
+                   write_rounded(row, column, values, count);
                  });
 }
 
 void Panels::add_row(int32_t row, float scale, float* out) const {
   for (int32_t column = 0; column < weight_.num_inputs; column += piece) {
     const int count = std::min(piece, weight_.num_inputs - column);
+    std::byte gathered[piece * sizeof(float)];
+    copy_strided(element(row, column), 2 * packing_.lanes, gathered, 1, lane_inputs_ * size_of(weight_.dtype),
+                 ceil_div(count, lane_inputs_));
     float values[piece];
-    read_strided(element(row, column), 2 * lanes_, weight_.dtype, count, values);
+    packing_.widen_row(gathered, weight_.dtype, count, values);
     for (int i = 0; i < count; ++i) out[column + i] += scale * values[i];
   }
 }

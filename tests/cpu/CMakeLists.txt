@@ -1,1 +1,1 @@
-tessera_test(cpu SOURCES invariance_test.cpp machine_test.cpp USES tessera_cpu)
+tessera_test(cpu SOURCES conversion_test.cpp invariance_test.cpp machine_test.cpp USES tessera_cpu)

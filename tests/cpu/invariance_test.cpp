@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <map>
+#include <numeric>
 #include <optional>
 #include <tuple>
 #include <vector>
@@ -23,9 +24,9 @@ constexpr int inner_width = 792;
 constexpr int vocabulary = 101;
 constexpr int num_layers = 2;
 constexpr int num_sequences = 4;
-constexpr int lengths[num_sequences] = {150, 140, 1, 77};
-constexpr int max_length = 150;
-constexpr int max_tokens = num_sequences * max_length;
+constexpr int lengths[num_sequences] = {530, 140, 1, 77};  // the first has three segments of keys
+constexpr int max_length = 530;
+constexpr int max_tokens = std::accumulate(lengths, lengths + num_sequences, 0);
 constexpr int shared_prefix = 100;  // of the first two sequences
 
 constexpr int num_experts = 3;
@@ -337,41 +338,21 @@ TEST_P(CpuInvariance, ACacheHitChangesNothing) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, CpuInvariance,
-                         testing::Combine(testing::Values(CpuPath::portable, CpuPath::avx2, CpuPath::avx512),
-                                          testing::ValuesIn(recipes)),
-                         [](const auto& test) {
-                           return format_text("{}_{}", name_of(std::get<CpuPath>(test.param)),
-                                              std::get<Recipe>(test.param).name);
-                         });
-
-// Vector kernels widen in their own ways. With one input of 1, `linear` shows each weight as they see it.
-TEST(CpuWidening, EveryHalfPrecisionValueIsExact) {
-  constexpr int count = 1 << 16;
-  std::vector<uint16_t> all(count);
-  for (int i = 0; i < count; ++i) all[i] = i;
-  for (const CpuPath path : {CpuPath::portable, CpuPath::avx2, CpuPath::avx512}) {
-    if (path > best_cpu_path()) continue;
-    for (const DType dtype : {DType::bf16, DType::fp16}) {
-      const auto backend = make_cpu_backend(1, path);
-      const Buffer scratch = backend->allocate(backend->scratch_bytes({}));
-      backend->configure({}, scratch.get());
-      Weight weight{nullptr, dtype, count, 1};
-      const Buffer packed = backend->allocate(backend->weight_bytes(weight));
-      weight.data = packed.get();
-      backend->pack_rows(weight, 0, {all.data(), dtype, count, 1});
-      float one = 1;
-      std::vector<float> actual(count), expected(count);
-      backend->linear(
-          {.in = {&one, DType::fp32, 1, 1, 8}, .weight = weight, .out = {actual.data(), DType::fp32, 1, count, count}});
-      convert(all.data(), dtype, expected.data(), DType::fp32, count);
-      for (int i = 0; i < count; ++i) {
-        ASSERT_TRUE(std::isnan(expected[i]) ? std::isnan(actual[i]) : actual[i] == expected[i])
-            << name_of(path) << " reads " << name_of(dtype) << " bits " << i << " as " << actual[i];
-      }
+// The last path differs from the one before it only in plain bf16.
+std::vector<std::tuple<CpuPath, Recipe>> paths_and_recipes() {
+  std::vector<std::tuple<CpuPath, Recipe>> all;
+  for (const CpuPath path : cpu_paths) {
+    for (const Recipe& recipe : recipes) {
+      const bool is_plain_bf16 = recipe.dtype == DType::bf16 && recipe.quantization.codes == Codes::none;
+      if (path != CpuPath::avx512_bf16 || is_plain_bf16) all.emplace_back(path, recipe);
     }
   }
+  return all;
 }
+
+INSTANTIATE_TEST_SUITE_P(, CpuInvariance, testing::ValuesIn(paths_and_recipes()), [](const auto& test) {
+  return format_text("{}_{}", name_of(std::get<CpuPath>(test.param)), std::get<Recipe>(test.param).name);
+});
 
 }  // namespace
 }  // namespace tessera

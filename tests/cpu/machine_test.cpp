@@ -37,7 +37,7 @@ TEST(CpuBackend, TheEnvironmentChoosesAPathOrIsRefused) {
   setenv("TESSERA_CPU_PATH", "sse\n", 1);
   EXPECT_TRUE(refuses([] { make_cpu_backend(1); }, R"(TESSERA_CPU_PATH is "sse\n")"));
   unsetenv("TESSERA_CPU_PATH");
-  EXPECT_EQ(make_cpu_backend(1)->info().name, "CPU (" + std::string(name_of(best_cpu_path())) + ", 1 thread)");
+  EXPECT_EQ(make_cpu_backend(1)->info().name, "CPU (" + std::string(name_of(fastest_cpu_path())) + ", 1 thread)");
 }
 
 TEST(CpuBackend, RefusesWhatItCannotDo) {
@@ -58,6 +58,17 @@ TEST(CpuBackend, UntouchedMemoryCostsNothing) {
   const auto num_resident = std::ranges::count_if(pages, [](unsigned char page) { return (page & 1) != 0; });
   EXPECT_GT(num_resident, 0);
   EXPECT_LT(num_resident, std::ssize(pages) / 100);
+}
+
+TEST(CpuBackend, SmallPagesAreSpentOneAtATime) {
+  constexpr int64_t bytes = 64 << 20;
+  const auto backend = make_cpu_backend(1, CpuPath::portable);
+  const Buffer buffer = backend->allocate(bytes);
+  use_small_pages(buffer.get(), bytes);
+  for (int i = 0; i < 8; ++i) buffer.get()[i * bytes / 8] = std::byte{1};
+  std::vector<unsigned char> pages(bytes / sysconf(_SC_PAGESIZE));
+  ASSERT_EQ(mincore(buffer.get(), bytes, pages.data()), 0);
+  EXPECT_EQ(std::ranges::count_if(pages, [](unsigned char page) { return (page & 1) != 0; }), 8);
 }
 
 TEST(ThreadPool, RunsEachTaskOnceWithMoreThreadsThanCores) {

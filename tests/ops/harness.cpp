@@ -63,8 +63,9 @@ HostMatrix first_rows(HostMatrix matrix, int num_rows) {
 
 std::vector<Target> targets(bool cpu, bool gpu) {
   std::vector<Target> all;
-  for (const CpuPath path : {CpuPath::portable, CpuPath::avx2, CpuPath::avx512}) {
+  for (const CpuPath path : cpu_paths) {
     for (const DType dtype : {DType::fp32, DType::bf16, DType::fp16}) {
+      if (path == CpuPath::avx512_bf16 && dtype != DType::bf16) continue;  // the same kernels as the path before it
       if (cpu && path <= best_cpu_path()) all.push_back({path, dtype});
     }
   }

@@ -123,6 +123,8 @@ class Device {
   Backend* operator->() const { return backend_.get(); }
   DType dtype() const { return workload_.dtype; }
   bool is_gpu() const { return is_gpu_; }
+  // Whether a plain weight's inputs are rounded to bf16 first.
+  bool multiplies_pairs() const { return has_pairs_ && dtype() == DType::bf16; }
   DType activation_dtype() const { return backend_->activation_dtype(dtype()); }
   const Workload& workload() const { return workload_; }
 
@@ -176,6 +178,7 @@ class Device {
  private:
   std::unique_ptr<Backend> backend_;
   bool is_gpu_ = backend_->info().is_gpu;
+  bool has_pairs_ = backend_->info().name.find(name_of(CpuPath::avx512_bf16)) != std::string::npos;
   Workload workload_;
   Buffer scratch_;
   std::vector<Buffer> buffers_;

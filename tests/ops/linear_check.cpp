@@ -43,7 +43,9 @@ float element_of(const Device& device, const Quantization& how, GroupScale group
 std::vector<Expected> multiplied_inputs(const Device& device, const Quantization& how, const float* row,
                                         const std::vector<int32_t>& order) {
   std::vector<Expected> inputs(order.size());
-  for (size_t i = 0; i < order.size(); ++i) inputs[i].value = row[order[i]];
+  const bool in_bf16 = how.codes == Codes::none && device.multiplies_pairs();
+  for (size_t i = 0; i < order.size(); ++i)
+    inputs[i].value = in_bf16 ? rounded(row[order[i]], DType::bf16) : row[order[i]];
   const bool is_weight_only = how.codes != Codes::none && how.input == InputCodes::none;
   if (device.is_gpu() || !is_weight_only || device.dtype() == DType::fp32) return inputs;
   for (size_t first = 0; first < inputs.size(); first += 32) {

@@ -81,6 +81,31 @@ TEST_P(CpuOps, LinearTakesOddShapes) {
                few_rows());
 }
 
+// A tied head is the table too. Each token's row comes back exactly as `linear` multiplies by it.
+TEST_P(CpuOps, EmbeddingReadsARoundedOrOddTable) {
+  constexpr int num_tokens = 37;
+  for (const Quantization& how : {Quantization{}, cpu_head_quantization}) {
+    for (const int width : {1, 13, 329}) {
+      Random random(width);
+      const HostMatrix values = random_matrix(random, num_tokens, width, 1, DType::fp32);
+      const Embed op{
+          .table = weight_for(device(), {.num_outputs = num_tokens, .num_inputs = width, .quantization = how}),
+          .batch = device().prepared({.slices = {{.tokens = {0, 17, 31, 32, 36}}}}),
+          .residual = device().matrix(DType::fp32, 5, width),
+          .scale = 2};
+      device()->pack_rows(op.table, 0, {values[0], DType::fp32, num_tokens, width});
+      device()->embed(op);
+      HostMatrix expected{5, width, {}};
+      for (const int token : device().read(op.batch.tokens, 5)) {
+        for (const float value : stored_row(device(), op.table, std::vector(values[token], values[token] + width))) {
+          expected.values.push_back(2 * value);
+        }
+      }
+      EXPECT_TRUE(same_bits(device().read(op.residual), expected)) << "at a width of " << width;
+    }
+  }
+}
+
 // Packs from an odd address with loose strides, in pieces that come out of order and straddle the gates' end.
 void check_packing(Device& device, DType source_dtype, bool transposed, bool gated, const Quantization& how = {}) {
   if (is_refused(device, how)) return;

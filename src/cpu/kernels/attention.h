@@ -1,10 +1,12 @@
-// `attention`, with a running softmax over blocks of keys. Blocks start at multiples of block_keys in the sequence,
-// wherever its pages and chunks do, so a query meets the same sums in prefill and in decode.
+// `attention`, with a running softmax over the blocks of each segment of keys, and the segments merged in order. Both
+// start at multiples of their size in the sequence, wherever its pages and chunks do, so a query meets the same sums in
+// prefill and in decode, on one thread or on several.
 #pragma once
 
 #include "cpu/kernels/pages.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/quantize.h"
+#include "cpu/kernels/segments.h"
 
 namespace tessera::cpu {
 namespace {
@@ -20,29 +22,38 @@ class AttentionTile {
         kv_head_(kv_head),
         first_query_(first_query),
         num_queries_(num_queries),
-        scratch_(scratch) {}
-
-  void run() {
+        scratch_(scratch) {
     for (int row = 0; row < num_queries_; ++row) {
-      widen(head_in(op_.qkv, row), query(row), size_);
-      std::fill_n(sums(row), padded_size_, 0.f);
       const int position = position_of(row);
       visible_[row] = {op_.window != 0 ? std::max(position + 1 - op_.window, 0) : 0,
                        std::max(position + 1, slice_.prefix_keys)};
-      highest_[row] = -infinity;
-      store(totals_[row], Floats{});
     }
-    const Range all{visible_[0].begin, visible_[num_queries_ - 1].end};
-    Range rows;  // that see something of the block
-    for (int block = all.begin - all.begin % block_keys; block < all.end; block += block_keys) {
-      while (visible_[rows.begin].end <= block) ++rows.begin;
-      while (rows.end < num_queries_ && visible_[rows.end].begin < block + block_keys) ++rows.end;
-      attend(rows, block, {std::max(all.begin, block), std::min(all.end, block + block_keys)});
-    }
+  }
+
+  void run() {
+    Merger mergers[block_rows];
+    for (int row = 0; row < num_queries_; ++row) mergers[row].start(head_in(op_.out, row), size_);
+    run_segments(segments(), [&](int row, int, Weighing weighing) { mergers[row].add(weighing, sums(row)); });
+    for (int row = 0; row < num_queries_; ++row) mergers[row].finish();
+  }
+
+  // One of several tasks that share the tile's segments. `merge` follows them all.
+  void run_part(int part, int num_parts, const Partials& partials) {
+    const Range all = segments();
+    const auto cut = [&](int index) { return all.begin + index * (all.end - all.begin) / num_parts; };
+    run_segments({cut(part), cut(part + 1)}, [&](int row, int segment, Weighing weighing) {
+      partials.write(token_of(row), head_of(row), segment, weighing, sums(row));
+    });
+  }
+
+  void merge(const Partials& partials) const {
     for (int row = 0; row < num_queries_; ++row) {
-      const float total = sum_of(load(totals_[row]));
-      float* out = head_in(op_.out, row);
-      for (int i = 0; i < size_; i += lanes) store(out + i, load(sums(row) + i) / total, size_ - i);
+      Merger merger;
+      merger.start(head_in(op_.out, row), size_);
+      for (int segment = visible_[row].begin / segment_keys; segment * segment_keys < visible_[row].end; ++segment) {
+        partials.add_to(merger, token_of(row), head_of(row), segment);
+      }
+      merger.finish();
     }
   }
 
@@ -66,11 +77,10 @@ class AttentionTile {
   float* sums(int row) const { return scratch_.sums + row * padded_size_; }
 
   int position_of(int row) const { return slice_.position + (first_query_ + row) / group_; }
+  int token_of(int row) const { return slice_.first_token + (first_query_ + row) / group_; }
   int head_of(int row) const { return kv_head_ * group_ + (first_query_ + row) % group_; }
 
-  float* head_in(const Matrix& matrix, int row) const {
-    return row_of(matrix, slice_.first_token + (first_query_ + row) / group_) + head_of(row) * size_;
-  }
+  float* head_in(const Matrix& matrix, int row) const { return row_of(matrix, token_of(row)) + head_of(row) * size_; }
 
   // The page that holds a position, advanced to it.
   HeadPage<T> stored_at(int position) const {
@@ -79,13 +89,49 @@ class AttentionTile {
     return head_page<T>(op_.cache, op_.heads, page_size_, page, kv_head_, position % page_size_);
   }
 
+  Range seen_keys() const { return {visible_[0].begin, visible_[num_queries_ - 1].end}; }
+  Range segments() const { return {seen_keys().begin / segment_keys, ceil_div(seen_keys().end, segment_keys)}; }
+
+  Range rows_that_see(Range keys) const {
+    Range rows{0, num_queries_};
+    while (visible_[rows.begin].end <= keys.begin) ++rows.begin;
+    while (visible_[rows.end - 1].begin >= keys.end) --rows.end;
+    return rows;
+  }
+
+  // Calls `keep(row, segment, weighing)` for each row that sees something of a segment, while sums(row) are its own.
+  template <class Keep>
+  void run_segments(Range range, const Keep& keep) {
+    for (int row = 0; row < num_queries_; ++row) widen(head_in(op_.qkv, row), query(row), size_);
+    for (int segment = range.begin; segment < range.end; ++segment) {
+      const Range rows = run_segment(segment);
+      for (int row = rows.begin; row < rows.end; ++row) keep(row, segment, {highest_[row], sum_of(load(totals_[row]))});
+    }
+  }
+
+  Range run_segment(int segment) {
+    const Range all{std::max(seen_keys().begin, segment * segment_keys),
+                    std::min(seen_keys().end, (segment + 1) * segment_keys)};
+    const Range rows = rows_that_see(all);
+    for (int row = rows.begin; row < rows.end; ++row) {
+      for (int i = 0; i < padded_size_; i += lanes) store(sums(row) + i, Floats{});
+      highest_[row] = -infinity;
+      store(totals_[row], Floats{});
+    }
+    for (int block = all.begin - all.begin % block_keys; block < all.end; block += block_keys) {
+      const Range keys{std::max(all.begin, block), std::min(all.end, block + block_keys)};
+      attend(rows_that_see(keys), block, keys);
+    }
+    return rows;
+  }
+
   // Of the block's keys, only `keys` are known to be there.
   void attend(Range rows, int block, Range keys) {
     num_runs_ = 0;
     for (int position = keys.begin; position < keys.end;) {
       Run& run = runs_[num_runs_++];
       run = {position - block, std::min(page_size_ - position % page_size_, keys.end - position), stored_at(position)};
-      if (position + block_keys < visible_[num_queries_ - 1].end) {
+      if (position + block_keys < seen_keys().end) {
         run.ahead = stored_at(position + block_keys).keys - run.here.keys;
       }
       if constexpr (is_quantized) read_scales(run);
@@ -274,11 +320,15 @@ inline void attention(const Context& context, const Attention& op) {
   const auto height = static_cast<int>(std::clamp<int64_t>(round_up(share, tile_rows), 12, block_rows));
   int32_t* first_tiles = context.first_tiles;
   first_tiles[0] = 0;
+  int32_t num_keys = 0;
   for (int i = 0; i < batch.num_slices; ++i) {
-    first_tiles[i + 1] = first_tiles[i] + ceil_div(batch.slices[i].num_tokens * group, height);
+    const Slice& slice = batch.slices[i];
+    first_tiles[i + 1] = first_tiles[i] + ceil_div(slice.num_tokens * group, height);
+    num_keys = std::max({num_keys, slice.position + slice.num_tokens, slice.prefix_keys});
   }
   const int64_t num_tiles = first_tiles[batch.num_slices];
-  context.pool->run(num_tiles * op.heads.num_kv, [&](int64_t task, int thread) {
+  const int64_t num_tasks = num_tiles * op.heads.num_kv;
+  const auto with_tile = [&](int64_t task, int thread, const auto& visit) {
     // A slice's last tiles see the most keys, so they start first.
     const auto tile = static_cast<int32_t>(num_tiles - 1 - task % num_tiles);
     const int64_t index = std::upper_bound(first_tiles, first_tiles + batch.num_slices, tile) - first_tiles - 1;
@@ -286,10 +336,26 @@ inline void attention(const Context& context, const Attention& op) {
     const int first_query = (tile - first_tiles[index]) * height;
     const int num_queries = std::min(height, slice.num_tokens * group - first_query);
     with_cache_type(op.cache.dtype, [&]<class T>(T) {
-      AttentionTile<T>(op, slice, static_cast<int>(task / num_tiles), first_query, num_queries, context.scratch[thread])
-          .run();
+      visit(AttentionTile<T>(op, slice, static_cast<int>(task / num_tiles), first_query, num_queries,
+                             context.scratch[thread]));
     });
-  });
+  };
+
+  // Where there are few tiles for the threads, several tasks share each.
+  ThreadPool& pool = *context.pool;
+  const Partials partials{context.partials, op.heads, ceil_div(num_keys, segment_keys)};
+  const int64_t wanted_parts = ceil_div<int64_t>(4 * (pool.num_threads() - 1), std::max<int64_t>(num_tasks, 1));
+  const auto num_parts = static_cast<int>(std::min<int64_t>(wanted_parts, partials.num_segments));
+  if (num_parts > 1 && partials.fit(batch.num_tokens)) {
+    pool.run(num_tasks * num_parts, [&](int64_t task, int thread) {
+      const auto part = static_cast<int>(task % num_parts);
+      with_tile(task / num_parts, thread, [&](auto&& tile) { tile.run_part(part, num_parts, partials); });
+    });
+    pool.run(num_tasks,
+             [&](int64_t task, int thread) { with_tile(task, thread, [&](auto&& tile) { tile.merge(partials); }); });
+  } else {
+    pool.run(num_tasks, [&](int64_t task, int thread) { with_tile(task, thread, [](auto&& tile) { tile.run(); }); });
+  }
   quantize(context, op.out, op.quantized);
 }
 

@@ -41,7 +41,7 @@ inline void dequantize(const CodePanels& panels, const Quantization& how, const 
   }
 }
 
-// sums[row][i] += the product of some blocks of a row's inputs with the same blocks of a panel.
+// sums[row][panel * panel_width + i] += the product of some blocks of a row's inputs with the same blocks of a panel.
 struct CodeProduct {
   const InputBlock* left = nullptr;  // rows are depth_blocks apart
   int num_rows = 0;
@@ -51,6 +51,7 @@ struct CodeProduct {
   const CodePanels& panels;
   const Quantization& how;
   const std::byte* panel = nullptr;
+  int num_panels = 1;     // or, for one row, lone_row_panels
   float* sums = nullptr;  // rows are sums_stride apart
 };
 
@@ -66,12 +67,12 @@ struct Prefetcher {
   const std::byte* next = nullptr;
   int64_t step = 0;
 
-  void pass_two_vectors(const std::byte* read) {
+  // Both are `offset` further on, in another panel.
+  void fetch_two_vectors(const std::byte* read, int64_t offset) const {
     for (int i = 0; i < 2; i += 64 / vector_bytes) {
-      __builtin_prefetch(next + i * step, 0, 2);
-      __builtin_prefetch(read + near_bytes + i * vector_bytes, 0, 3);
+      __builtin_prefetch(next + offset + i * step, 0, 2);
+      __builtin_prefetch(read + offset + near_bytes + i * vector_bytes, 0, 3);
     }
-    next += 2 * step;
   }
 };
 
@@ -86,21 +87,25 @@ template <int Rows, int Bits>
   }
 }
 
-template <int Rows, int Bits>
-[[gnu::always_inline]] inline void add_block(Ints (&sums)[Rows][2], const InputBlock& left, const std::byte*& right,
-                                             Prefetcher& ahead) {
+template <int Rows, int Bits, int NumPanels>
+[[gnu::always_inline]] inline void add_block(Ints (&sums)[NumPanels][Rows][2], const InputBlock& left,
+                                             const std::byte*& right, int64_t panel_bytes, Prefetcher& ahead) {
   constexpr int32_t nibbles = 0x0f0f0f0f;
 #pragma GCC unroll 8
   for (int input = 0; input < block_inputs; input += 32 / Bits, right += 2 * vector_bytes) {
-    ahead.pass_two_vectors(right);
-    const Ints a = load_words(right);
-    const Ints b = load_words(right + vector_bytes);
-    if constexpr (Bits == 8) {
-      add_step<Rows, Bits>(sums, a, b, left.codes + input);
-    } else {
-      add_step<Rows, Bits>(sums, a & nibbles, b & nibbles, left.codes + input);
-      add_step<Rows, Bits>(sums, a >> 4 & nibbles, b >> 4 & nibbles, left.codes + input + 4);
+#pragma GCC unroll 4
+    for (int panel = 0; panel < NumPanels; ++panel) {
+      ahead.fetch_two_vectors(right, panel * panel_bytes);
+      const Ints a = load_words(right + panel * panel_bytes);
+      const Ints b = load_words(right + panel * panel_bytes + vector_bytes);
+      if constexpr (Bits == 8) {
+        add_step<Rows, Bits>(sums[panel], a, b, left.codes + input);
+      } else {
+        add_step<Rows, Bits>(sums[panel], a & nibbles, b & nibbles, left.codes + input);
+        add_step<Rows, Bits>(sums[panel], a >> 4 & nibbles, b >> 4 & nibbles, left.codes + input + 4);
+      }
     }
+    ahead.next += 2 * ahead.step;
   }
 }
 
@@ -119,9 +124,10 @@ template <int Rows, int Bits>
   }
 }
 
-template <int Rows, int Bits>
+template <int Rows, int Bits, int NumPanels = 1>
 [[gnu::noinline]] void multiply_code_tile(const CodeProduct& product, int first_row, Prefetcher ahead) {
   const CodePanels& panels = product.panels;
+  const int64_t panel_bytes = panels.panel_bytes();
   const int span = Bits == 4 ? 1 : product.span;
   const InputBlock* left = product.left + first_row * depth_blocks;
   const InputBlock* end = left + product.num_blocks;
@@ -130,14 +136,19 @@ template <int Rows, int Bits>
   float* to = product.sums + first_row * sums_stride;
   int64_t in_group = panels.blocks_per_group() - product.first_block % panels.blocks_per_group();
   for (; left != end; group = right, right += panels.head_bytes(), in_group = panels.blocks_per_group()) {
-    const GroupHead head = load_head(group, product.how);
+    GroupHead heads[NumPanels];
+#pragma GCC unroll 4
+    for (int panel = 0; panel < NumPanels; ++panel) heads[panel] = load_head(group + panel * panel_bytes, product.how);
     for (const InputBlock* group_end = left + std::min(in_group, end - left); left != group_end; left += span) {
-      Ints sums[Rows][2] = {};
+      Ints sums[NumPanels][Rows][2] = {};
       int block = 0;
       do {
-        add_block<Rows, Bits>(sums, left[block], right, ahead);
+        add_block<Rows, Bits>(sums, left[block], right, panel_bytes, ahead);
       } while (++block < span);
-      add_scaled<Rows, Bits>(sums, left, head, to);
+#pragma GCC unroll 4
+      for (int panel = 0; panel < NumPanels; ++panel) {
+        add_scaled<Rows, Bits>(sums[panel], left, heads[panel], to + panel * panel_width);
+      }
     }
   }
 }
@@ -156,6 +167,7 @@ void multiply_codes(const CodeProduct& product) {
   const int num_vectors = product.num_blocks * 2 * Bits;
   Prefetcher ahead{product.panel + begin + (tiles.count == 1 ? Prefetcher::far_bytes : bytes),
                    ceil_div(bytes, tiles.count * num_vectors)};
+  if (product.num_panels > 1) return multiply_code_tile<1, Bits, lone_row_panels>(product, 0, ahead);
   for (int tile = 0; tile < tiles.count; ++tile, ahead.next += num_vectors * ahead.step) {
     multiply_code_rows<code_tile_rows, Bits>(product, tiles.first_row(tile), tiles.height(tile), ahead);
   }

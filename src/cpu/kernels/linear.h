@@ -64,7 +64,7 @@ inline void finish_row(const Linear& op, int row, const float* sums, int first, 
 
 template <class T>
 void multiply_plain(const Linear& op, const LinearTask& task, int input, int depth, ThreadScratch& scratch) {
-  const int64_t panel_elements = Panels(op.weight, lanes).panel_elements();
+  const int64_t panel_elements = Panels(op.weight, {.lanes = lanes}).panel_elements();
   const T* weights = static_cast<const T*>(op.weight.data) + (task.expert_panel + task.first_panel) * panel_elements;
   multiply<T>({.left = scratch.left,
                .num_rows = task.rows.count,
@@ -79,7 +79,7 @@ void multiply_plain(const Linear& op, const LinearTask& task, int input, int dep
 
 inline void multiply_dequantized(const Linear& op, const LinearTask& task, int input, int depth,
                                  ThreadScratch& scratch) {
-  const CodePanels panels(op.weight, lanes);
+  const CodePanels panels(op.weight, {.lanes = lanes});
   for (int i = 0; i < task.num_panels; ++i) {
     dequantize(panels, op.weight.quantization, panels.panel(task.expert_panel + task.first_panel + i),
                input / block_inputs, ceil_div(depth, block_inputs), scratch.right);
@@ -146,12 +146,13 @@ inline void round_inputs(const Linear& op, int row, int first, InputBlock* block
 inline void sum_in_integers(const Linear& op, const LinearTask& task, const InputBlock* inputs, RowRange rounded,
                             float* sums) {
   const Quantization& how = op.weight.quantization;
-  const CodePanels panels(op.weight, lanes);
+  const CodePanels panels(op.weight, {.lanes = lanes});
   const int num_blocks = ceil_div(op.weight.num_inputs, block_inputs);
   for (int row = 0; row < task.rows.count; ++row) {
     std::fill_n(sums + row * sums_stride, task.num_panels * panel_width, 0.f);
   }
-  for (int i = 0; i < task.num_panels; ++i) {
+  for (int i = 0, together = 0; i < task.num_panels; i += together) {
+    together = task.rows.count == 1 && i + lone_row_panels <= task.num_panels ? lone_row_panels : 1;
     for (int block = 0; block < num_blocks; block += depth_blocks) {
       const int count = std::min(depth_blocks, num_blocks - block);
       const CodeProduct product{
@@ -163,6 +164,7 @@ inline void sum_in_integers(const Linear& op, const LinearTask& task, const Inpu
           .panels = panels,
           .how = how,
           .panel = panels.panel(task.expert_panel + task.first_panel + i),
+          .num_panels = together,
           .sums = sums + i * panel_width};
       how.codes == Codes::int4 ? multiply_codes<4>(product) : multiply_codes<8>(product);
     }
@@ -175,15 +177,21 @@ inline RowRange rows_of_expert(const Linear& op, int expert, RowRange within) {
   return {first, std::max(std::min(op.expert_offsets[expert + 1], within.first + within.count) - first, 0)};
 }
 
-inline void linear_rows(const Context& context, const Linear& op, RowRange rows) {
-  const Panels panels(op.weight, lanes);
+// Fills a task's sums, for a weight that does not take integers.
+using SumTask = void (*)(const Linear& op, const LinearTask& task, ThreadScratch& scratch);
+
+inline void linear_rows(SumTask sum, const Context& context, const Linear& op, RowRange rows) {
+  const Panels panels(op.weight, {.lanes = lanes});
   int num_blocks = 0;
   for (int expert = 0; expert < op.weight.num_experts; ++expert) {
     num_blocks += ceil_div(rows_of_expert(op, expert, rows).count, block_rows);
   }
   // Several tasks a thread even out their speeds.
-  const int wanted_runs = ceil_div(4 * context.pool->num_threads(), num_blocks);
-  const int run = std::min(round_up(ceil_div(panels.count(), wanted_runs), 2), block_columns / panel_width);
+  const int num_threads = context.pool->num_threads();
+  const int wanted_runs = ceil_div(4 * num_threads, num_blocks);
+  const bool are_lone = rows.count == num_blocks && num_blocks * panels.count() >= lone_row_panels * num_threads;
+  const int run = std::min(round_up(ceil_div(panels.count(), wanted_runs), are_lone ? lone_row_panels : 2),
+                           block_columns / panel_width);
   // Neighbouring tasks share their panels, so that weights come from memory once.
   context.pool->run(int64_t{num_blocks} * ceil_div(panels.count(), run), [&](int64_t index, int thread) {
     LinearTask task{.first_panel = static_cast<int>(index / num_blocks * run)};
@@ -203,7 +211,7 @@ inline void linear_rows(const Context& context, const Linear& op, RowRange rows)
     if (takes_integers(op.weight)) {
       sum_in_integers(op, task, context.input_blocks, rows, scratch.sums);
     } else {
-      sum_in_floats(op, task, scratch);
+      sum(op, task, scratch);
     }
     const int first = task.first_panel * panels.results_per_panel();
     const int end = std::min(first + task.num_panels * panels.results_per_panel(), panels.num_results());
@@ -213,7 +221,7 @@ inline void linear_rows(const Context& context, const Linear& op, RowRange rows)
   });
 }
 
-inline void linear(const Context& context, const Linear& op) {
+inline void linear_with(SumTask sum, const Context& context, const Linear& op) {
   const int num_rows = op.expert_offsets != nullptr ? op.expert_offsets[op.weight.num_experts] : op.out.num_rows;
   const bool integers = takes_integers(op.weight);
   const int num_depths = ceil_div(op.weight.num_inputs, block_depth);
@@ -226,10 +234,12 @@ inline void linear(const Context& context, const Linear& op) {
                      static_cast<int>(index / rows.count) * block_depth, context.input_blocks + index * depth_blocks);
       });
     }
-    linear_rows(context, op, rows);
+    linear_rows(sum, context, op, rows);
   }
   quantize(context, op.out.first_rows(num_rows), op.quantized);
 }
+
+inline void linear(const Context& context, const Linear& op) { linear_with(sum_in_floats, context, op); }
 
 }  // namespace
 }  // namespace tessera::cpu

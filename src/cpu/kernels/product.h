@@ -16,6 +16,9 @@ enum class Earlier : uint8_t { replaced, added, continued };
 // The hardware's prefetcher stops at each page's end. A prefetch past the operand's end is harmless.
 constexpr int prefetch_bytes = 4096;
 
+// One row is bound by memory, and a Xeon core reads 40% more from four places at once than from one.
+constexpr int lone_row_panels = 4;
+
 // sums[row][panel * panel_width + i] (+)= the sum over k of left[row][k] * right[panel][k][i]
 template <class T>
 struct Product {
@@ -52,6 +55,9 @@ inline void load_panel_row(const T* from, Floats* to) {
     const Ints pairs = load_words(from);
     to[0] = Floats(pairs << 16);
     to[1] = Floats(pairs & ~0xffff);
+  } else if constexpr (std::is_same_v<T, Bf16Pair>) {
+    to[0] = Floats(load_words(from));
+    to[1] = Floats(load_words(from + lanes));
   } else {
     to[0] = load(from);
     to[1] = load(from + lanes);
@@ -91,7 +97,13 @@ void multiply_tile(const Product<T>& product, int first_row, int first_panel) {
     for (int row = 0; row < Rows; ++row) {
       const Floats factor = splat(left[row * left_stride]);
 #pragma GCC unroll 8
-      for (int i = 0; i < 2 * NumPanels; ++i) sums[row][i] = multiply_add(factor, columns[i], sums[row][i]);
+      for (int i = 0; i < 2 * NumPanels; ++i) {
+        if constexpr (std::is_same_v<T, Bf16Pair>) {
+          sums[row][i] = multiply_add(factor, columns[i], sums[row][i], T{});
+        } else {
+          sums[row][i] = multiply_add(factor, columns[i], sums[row][i]);
+        }
+      }
     }
   }
 #pragma GCC unroll 16
@@ -121,11 +133,16 @@ void multiply_panels(const Product<T>& product, int first_panel = 0) {
 
 template <class T>
 void multiply(const Product<T>& product) {
+  int panel = 0;
+  for (; product.num_rows == 1 && panel + lone_row_panels <= product.num_panels; panel += lone_row_panels) {
+    multiply_tile<1, lone_row_panels>(product, 0, panel);
+  }
   // Few rows have too few sums to hide a multiply-add's latency, so they take two panels at a time.
   constexpr int few_rows = tile_rows / 3;
-  const int num_pairs = product.num_rows <= few_rows ? product.num_panels / 2 : 0;
-  for (int pair = 0; pair < num_pairs; ++pair) multiply_rows<few_rows, 2>(product, 0, product.num_rows, 2 * pair);
-  multiply_panels<tile_rows>(product, 2 * num_pairs);
+  for (; product.num_rows <= few_rows && panel + 2 <= product.num_panels; panel += 2) {
+    multiply_rows<few_rows, 2>(product, 0, product.num_rows, panel);
+  }
+  multiply_panels<tile_rows>(product, panel);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/pages.h"
+#include "cpu/kernels/rows.h"
 
 namespace tessera::cpu {
 namespace {
@@ -41,7 +42,7 @@ void narrow(const float* head, int size, DType dtype, float layer_scale, T* to, 
   } else if constexpr (std::is_same_v<T, Fp8>) {
     encode(head, size, Codes::fp8, {layer_scale}, reinterpret_cast<uint8_t*>(to));
   } else {
-    convert(head, DType::fp32, to, dtype, size);
+    narrow_row(head, size, dtype, to);
   }
 }
 
