@@ -161,9 +161,8 @@ stream = llm.stream("a")
 next(stream)
 started = threading.Semaphore(0)
 def work():
-    while True:
-        started.release()
-        llm.generate(["ab " * 400_000] * 2, return_exceptions=True)
+    started.release()
+    llm.generate(["ab " * 300_000] * 20)  # still being tokenized when the interpreter ends
 for _ in range(2):
     threading.Thread(target=work, daemon=True).start()
     started.acquire()
