@@ -7,7 +7,7 @@ import numpy as np
 from tessera import LLM
 
 llm = LLM(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct")
-sentences = ["Water is wet.", "Water wet is.", "Water is Tuesday."]
+sentences = ["The sun rises in the east.", "The sun rises in the spoon.", "The rises sun east the in."]
 
 scores = []
 for result in llm.generate(sentences, max_tokens=1, context_logits=True):

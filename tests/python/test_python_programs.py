@@ -14,7 +14,7 @@ PRINTED = {
     "chat_stream.py": "Paris",
     "concurrent_chats.py": "Tokyo",
     "generate.py": "Paris",
-    "score.py": "Likeliest: Water is wet.",
+    "score.py": "Likeliest: The sun rises in the east.",
 }
 
 
