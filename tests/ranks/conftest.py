@@ -14,7 +14,8 @@ sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("model", 
 @pytest.fixture(scope="session")
 def cli(tessera, tmp_path_factory):
     program = Program(tessera, tmp_path_factory.mktemp("hub"))
-    program.environment["PATH"] = os.environ["PATH"]
+    # An mpirun that is killed leaves its files behind.
+    program.environment |= {"PATH": os.environ["PATH"], "TMPDIR": str(tmp_path_factory.mktemp("mpi"))}
     return program
 
 
