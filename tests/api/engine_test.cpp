@@ -16,10 +16,14 @@ using testing::HasSubstr;
 
 GenerationRequest endless(uint64_t seed) { return greedy(5, seed, 1 << 20); }
 
-bool is_idle(const Engine& engine) {
-  for (int i = 0; i < 20000 && engine.statistics().num_used_pages > 0; ++i) std::this_thread::sleep_for(1ms);
-  const EngineStatistics now = engine.statistics();
-  return now.num_used_pages == 0 && now.num_running == 0 && now.num_waiting == 0;
+// A dropped request ends, and a step launched ahead returns its pages, after the caller has moved on.
+bool falls_idle(const Engine& engine) {
+  for (int i = 0; i < 20000; ++i) {
+    const EngineStatistics now = engine.statistics();
+    if (now.num_used_pages == 0 && now.num_running == 0 && now.num_waiting == 0) return true;
+    std::this_thread::sleep_for(1ms);
+  }
+  return false;
 }
 
 TEST(Library, ConfigurationIsTheModelsAndOptionsAreAsChosen) {
@@ -111,7 +115,7 @@ TEST_P(Generations, CancellingOrDroppingEndsTheRequestAndItsCallbacks) {
   const int num_calls = *calls;
   EXPECT_EQ(calls.use_count(), 1);
   dropped.wait();
-  EXPECT_TRUE(is_idle(engine()));
+  EXPECT_TRUE(falls_idle(engine()));
   EXPECT_EQ(*calls, num_calls);
   EXPECT_LT(engine().statistics().num_generated_tokens, tiny_context / 2);
 }
@@ -127,7 +131,7 @@ TEST_P(Generations, CallbackThatThrowsOrWaitsFailsOnlyItsRequest) {
   EXPECT_THAT(error_of([&] { waiting.wait(); }), HasSubstr("a callback waited"));
   nesting.wait();
   EXPECT_EQ(nested.size(), 3);
-  EXPECT_TRUE(is_idle(engine()));
+  EXPECT_TRUE(falls_idle(engine()));
 }
 
 TEST_P(Generations, SlowCallbackHoldsUpNoStep) {
@@ -191,7 +195,7 @@ TEST_P(Generations, EightThreadsSubmitAndCancel) {
     clients.reserve(8);
     for (uint32_t seed = 0; seed < 8; ++seed) clients.emplace_back(client, seed);
   }
-  EXPECT_TRUE(is_idle(engine()));
+  EXPECT_TRUE(falls_idle(engine()));
 }
 
 // Run it under AddressSanitizer.

@@ -16,6 +16,15 @@ EXPECTED = {
     "decoder": ["slot 0: t", "slot 1: t"],
     "engine": ["Streamed: 5, 6, 7,", "Awaited: Paris", "The callback saw 8 events"],
 }
+TWO_RANKS = """
+#include <tessera/tessera.h>
+#include <iostream>
+int main(int, char** argv) {
+  tessera::LLM llm(argv[1], {.device = "cpu", .max_context = 256, .pp = 2});
+  std::cout << llm.engine().config().num_layers << " layers "
+            << llm.submit(R"({"prompt": "The capital of France is", "max_tokens": 1, "temperature": 0})").response();
+}
+"""
 
 
 def run(*command):
@@ -38,14 +47,16 @@ def test_each_example_answers_sensibly(build_dir, name):
 
 @pytest.mark.hub
 @pytest.mark.acceptance
-def test_a_separate_project_builds_against_the_installed_package(build_dir, tmp_path):
+def test_a_separate_project_builds_against_the_installed_package(build_dir, tmp_path, monkeypatch):
     run("cmake", "--install", build_dir, "--prefix", tmp_path / "first")
     prefix = (tmp_path / "first").rename(tmp_path / "moved here")
     assert run(prefix / "bin/tessera", "--version")
     project = shutil.copytree(ROOT / "examples/cpp", tmp_path / "project")
     (project / "tile_user.cc").write_text("#include <tessera/tile/layout/layouts.h>\nint main() {}\n")
+    (project / "two_ranks.cc").write_text(TWO_RANKS)
     with (project / "CMakeLists.txt").open("a") as build_file:
         build_file.write("add_executable(tile_user tile_user.cc)\ntarget_link_libraries(tile_user tessera::tile)\n")
+        build_file.write("add_executable(ranks two_ranks.cc)\ntarget_link_libraries(ranks tessera::tessera)\n")
         build_file.write("add_library(plugin SHARED chat.cpp)\ntarget_link_libraries(plugin tessera::tessera)\n")
     run("cmake", "-GNinja", "-S", project, "-B", project / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
     commands = run("cmake", "--build", project / "build", "--verbose")
@@ -53,6 +64,8 @@ def test_a_separate_project_builds_against_the_installed_package(build_dir, tmp_
     assert set(re.findall(r" -l(\w+)", commands)) == {"pthread", "dl", "rt"}
     for name in EXAMPLES:
         check_example(project / "build", name)
+    monkeypatch.setenv("PATH", str(prefix / "bin"), prepend=":")
+    assert re.match('30 layers .*"text":" Paris"', run(project / "build/ranks", MODEL))
 
 
 def test_public_headers_include_only_each_other_and_the_standard_library():
