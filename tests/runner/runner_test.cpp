@@ -44,7 +44,7 @@ class MemoryPlanning : public testing::Test {
  protected:
   MemoryPlan plan() const { return plan_memory(spec, gpu, options); }
 
-  // 64 kB of keys and values for each token.
+  // 32 kB of keys and values for each token.
   ModelSpec spec = read_model_spec(TinyModel({.max_context = 131072, .num_layers = 64}).folder());
   FakeGpu gpu;
   MemoryOptions options{.max_batch = 16, .max_step_tokens = 256, .page_size = 64};
@@ -52,13 +52,14 @@ class MemoryPlanning : public testing::Test {
 
 TEST_F(MemoryPlanning, CacheTakesWhatIsLeftOfTheFractionWithSixtyFourBitSizes) {
   gpu.free_bytes = 80 * gibibyte;
+  options.max_batch = 32;
   const MemoryPlan memory = plan();
   ASSERT_TRUE(memory.fits());
   EXPECT_EQ(memory.limits.max_context, 131072);
   EXPECT_EQ(memory.budget_bytes, 72 * gibibyte);
-  EXPECT_EQ(memory.kv_bytes, memory.kv_tokens() * 65536);
+  EXPECT_EQ(memory.kv_bytes, memory.kv_tokens() * 32768);
   EXPECT_LE(memory.total_bytes(), memory.budget_bytes);
-  EXPECT_GT(memory.total_bytes() + 64 * 65536, memory.budget_bytes);
+  EXPECT_GT(memory.total_bytes() + 64 * 32768, memory.budget_bytes);
   EXPECT_GT(memory.workspace_bytes, FakeGpu::scratch_of_its_own_bytes);
   EXPECT_EQ(gpu.allocated_bytes, 0);
 }
