@@ -5,6 +5,7 @@ Runs alternate, and the median counts. A ratio is the baseline's time over Tesse
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -18,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 from compare import BENCH, json_lines, read_shape, tessera_bench
+from numpy.typing import NDArray
 from random_gguf import write_random_gguf
 
 PEERS = {"bf16": "F16", "int8": "Q8_0", "w4a16": "Q4_0"}
@@ -50,11 +52,16 @@ def seconds_of(action: Callable[[], object]) -> float:
     return time.perf_counter() - started_at
 
 
-def read_bytes_per_second(threads: int) -> float:
-    """The best of a few passes over 1 GB, each thread with a part of its own."""
-    parts = np.array_split(np.arange(1 << 27), threads)
+@functools.cache
+def gigabyte() -> NDArray[np.int64]:
+    return np.arange(10**9 // 8)
+
+
+def reading_ms_per_gb(threads: int) -> float:
+    """Each thread reads a part of its own."""
+    parts = np.array_split(gigabyte(), threads)
     with ThreadPoolExecutor(threads) as pool:
-        return (1 << 30) / min(seconds_of(lambda: list(pool.map(np.max, parts))) for _ in range(8))
+        return 1e3 * statistics.median(seconds_of(lambda: list(pool.map(np.max, parts))) for _ in range(7))
 
 
 def folder_of(model: str) -> Path:
@@ -91,6 +98,7 @@ class Comparison:
         return float(plan["weight_bytes"] + plan["kv_bytes"] * tokens / plan["kv_tokens"])
 
     def step_ms(self, shape: Path, gguf: Path, mode: str, load: Load) -> list[float]:
+        """llama.cpp's time, Tessera's, and that of reading 1 GB, which changes with what else the host runs."""
         _, batch, length, new = load
         threads = self.options.threads
 
@@ -104,19 +112,18 @@ class Comparison:
             [run] = tessera_bench(self.options.build, shape, str(batch), (length, new), *self.flags(mode))
             return float(run["decode_step_ms" if new > 1 else "first_token_ms"])
 
-        return medians(self.options.repeats, theirs, ours)
+        return medians(self.options.repeats, theirs, ours, lambda: reading_ms_per_gb(threads))
 
     def print_steps(self, shape: Path, mode: str, loads: list[Load]) -> None:
         gguf = self.work / "random.gguf"
         write_random_gguf(read_shape(shape), PEERS[mode], gguf)
-        bandwidth = read_bytes_per_second(self.options.threads)
         title = f"{shape.name}, {mode}, {self.options.threads} threads, ms"
-        print(f"\n| {title} | llama.cpp {PEERS[mode]} | Tessera | Ratio | Of {bandwidth / 1e9:.1f} GB/s read |")
+        print(f"\n| {title} | llama.cpp {PEERS[mode]} | Tessera | Ratio | Of the read bandwidth |")
         print("|---|--:|--:|--:|--:|")
         for load in loads:
-            theirs, ours = self.step_ms(shape, gguf, mode, load)
-            share = self.used_bytes(shape, mode, load.prompt_tokens) / ours * 1e3 / bandwidth
-            reading = f"{share:.0%}" if load.batch == 1 and load.new_tokens > 1 else ""
+            theirs, ours, ms_per_gb = self.step_ms(shape, gguf, mode, load)
+            share = self.used_bytes(shape, mode, load.prompt_tokens) / 1e9 * ms_per_gb / ours
+            reading = f"{share:.0%} of {1e3 / ms_per_gb:.0f} GB/s" if load.batch == 1 and load.new_tokens > 1 else ""
             print(f"| {load.title} | {theirs:.4g} | {ours:.4g} | {theirs / ours:.2f} | {reading} |", flush=True)
 
     def print_memory(self, shapes: list[Path], modes: list[str]) -> None:
