@@ -98,7 +98,7 @@ class Comparison:
         return float(plan["weight_bytes"] + plan["kv_bytes"] * tokens / plan["kv_tokens"])
 
     def step_ms(self, shape: Path, gguf: Path, mode: str, load: Load) -> list[float]:
-        """llama.cpp's time, Tessera's, and that of reading 1 GB, which changes with what else the host runs."""
+        """llama.cpp's time, Tessera's and, where memory is the limit, that of reading 1 GB, which drifts."""
         _, batch, length, new = load
         threads = self.options.threads
 
@@ -112,7 +112,8 @@ class Comparison:
             [run] = tessera_bench(self.options.build, shape, str(batch), (length, new), *self.flags(mode))
             return float(run["decode_step_ms" if new > 1 else "first_token_ms"])
 
-        return medians(self.options.repeats, theirs, ours, lambda: reading_ms_per_gb(threads))
+        reading = [lambda: reading_ms_per_gb(threads)] if batch == 1 and new > 1 else []
+        return medians(self.options.repeats, theirs, ours, *reading)
 
     def print_steps(self, shape: Path, mode: str, loads: list[Load]) -> None:
         gguf = self.work / "random.gguf"
@@ -121,9 +122,9 @@ class Comparison:
         print(f"\n| {title} | llama.cpp {PEERS[mode]} | Tessera | Ratio | Of the read bandwidth |")
         print("|---|--:|--:|--:|--:|")
         for load in loads:
-            theirs, ours, ms_per_gb = self.step_ms(shape, gguf, mode, load)
-            share = self.used_bytes(shape, mode, load.prompt_tokens) / 1e9 * ms_per_gb / ours
-            reading = f"{share:.0%} of {1e3 / ms_per_gb:.0f} GB/s" if load.batch == 1 and load.new_tokens > 1 else ""
+            theirs, ours, *ms_per_gb = self.step_ms(shape, gguf, mode, load)
+            gb_per_s = self.used_bytes(shape, mode, load.prompt_tokens) / ours / 1e6
+            reading = "".join(f"{gb_per_s * ms / 1e3:.0%} of {1e3 / ms:.0f} GB/s" for ms in ms_per_gb)
             print(f"| {load.title} | {theirs:.4g} | {ours:.4g} | {theirs / ours:.2f} | {reading} |", flush=True)
 
     def print_memory(self, shapes: list[Path], modes: list[str]) -> None:
