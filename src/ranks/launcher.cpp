@@ -129,7 +129,7 @@ void lend_rank() {
   for (char** entry = environ; *entry != nullptr; ++entry) {
     if (is_mpi_variable(*entry)) std::puts(*entry);
   }
-  std::puts(signature.data());
+  std::puts(std::string(signature).c_str());
   std::fflush(stdout);
   // Under another name, so that a list of processes shows each rank once. If rank 0 ends without `finish`, mpirun
   // ends the others, even those that are still waiting for it in MPI_Init.
