@@ -117,7 +117,7 @@ Engine::Engine(const std::filesystem::path& model_folder, const EngineOptions& o
   LoadedModel& model = state_->model;
   follow_unless_first(options);
   const bool is_alone = options.tp * options.pp == 1;
-  if (given_backend && !is_alone) fail("with tp or pp, each rank makes its own stream. Leave the stream out.");
+  if (given_backend && !is_alone) fail("with tp or pp, each rank makes its own back end. Leave it out.");
   if (is_alone) model.backend = given_backend ? std::move(given_backend) : make_backend(options);
   EngineFiles files = open_models(model_folder, options, !options.random_weights);
   if (is_alone) {
