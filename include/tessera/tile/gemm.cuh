@@ -65,7 +65,7 @@ GemmStatus grouped_gemm(const GemmGroup<A, B, D, C>* groups, int32_t count, cons
     constexpr bool flip = contiguous<typename RefTraits<D>::Layout> == Contiguous::along_columns;
     using Group = GemmGroup<A, B, D, C>;
     return launch_gemm<config, flip, Group>(Groups<Group, flip>{groups, count},
-                                            make_finish<Chosen, Scalar>(options, flip, epilogue), options.stream, true);
+                                            make_finish<Chosen, Scalar, flip>(options, epilogue), options.stream, true);
   } else {
     return {};
   }
@@ -95,7 +95,7 @@ GemmStatus reduce_batch(const A& a, const C& c, const D& d, const GemmOptions& o
     const auto ops = operands_of<false>(Group{a.ref(), a.ref(), c.ref(), d.ref(), d.extent});
     return launch_reduction(Addends<decltype(ops.a)>{ops.a, options.batch.count, options.batch.a, 0},
                             Batch<std::decay_t<decltype(ops)>>{ops, {}},
-                            make_finish<Chosen, Scalar>(options, false, epilogue), options.stream);
+                            make_finish<Chosen, Scalar, false>(options, epilogue), options.stream);
   } else {
     return {};
   }

@@ -1,4 +1,5 @@
-// Two more forms of mma_sync(), both through fp16: sums in fp16, and FP8 on chips whose tensor cores lack it.
+// Two more forms of mma_sync(), both through fp16: sums in fp16, and FP8 where mma.sync lacks it or, on Hopper,
+// emulates it.
 #pragma once
 
 #include "tessera/tile/arch/mma_sync.cuh"

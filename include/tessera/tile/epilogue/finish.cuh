@@ -37,14 +37,14 @@ struct alignas(32) SumChunk {
   }
 };
 
-template <class SumType, class ScalarType, class Epilogue>
+// `flipped` says that the kernel computes the transpose of the D that the epilogue knows.
+template <class SumType, class ScalarType, class Epilogue, bool flipped>
 struct Finish {
   using Sum = SumType;
   using Scalar = ScalarType;
 
   Scalar alpha, beta;
   bool reads_c;
-  bool flipped;  // the kernel computes D's transpose
   int32_t num_splits = 1;
   Sum* split_sums = nullptr;       // see SplitSpace
   int32_t* split_turns = nullptr;  // if the split is serial
@@ -81,7 +81,8 @@ struct Finish {
       __syncwarp();
       if (num_splits > 1 && !join_splits(ops, origin, split, chunk)) continue;
       if (by_runs && left.row >= chunk_rows && left.column >= chunk_columns) {
-        store_runs(ops, origin, chunk);
+#pragma unroll 1
+        for (int first = 0; first < num_runs; first += runs_at_once) store_runs(ops, origin, chunk, first);
       } else if (const int lane = threadIdx.x % warp_threads; lane < left.column) {
 #pragma unroll 2
         for (int row = 0; row < min(left.row, chunk_rows); ++row) {
@@ -93,6 +94,8 @@ struct Finish {
 
  private:
   static constexpr int run = 4, num_runs = chunk_rows * chunk_columns / run / warp_threads;
+  // More hide more latency, but the other chunks' sums leave few registers.
+  static constexpr int runs_at_once = sizeof(Scalar) > 4 ? 1 : std::is_empty_v<Epilogue> ? 4 : 2;
 
   __device__ static Coord run_at(int index) {
     const int lane = threadIdx.x % warp_threads;
@@ -151,37 +154,38 @@ struct Finish {
   }
 
   template <class Ops>
-  __device__ void store_runs(const Ops& ops, Coord origin, const SumChunk<Sum>& chunk) const {
+  __device__ void store_runs(const Ops& ops, Coord origin, const SumChunk<Sum>& chunk, int first) const {
     if constexpr (is_plain<decltype(ops.d)>) {
       // All loads come first: D may be C, so the compiler moves none of them above a store.
-      Packet<Scalar, run> linear[num_runs];
+      Packet<Scalar, run> linear[runs_at_once];
 #pragma unroll
-      for (int index = 0; index < num_runs; ++index) {
-        const auto sums = Packet<Sum, run>::load(&chunk.sums[run_at(index).row][run_at(index).column]);
+      for (int index = 0; index < runs_at_once; ++index) {
+        const auto sums = Packet<Sum, run>::load(&chunk.sums[run_at(first + index).row][run_at(first + index).column]);
 #pragma unroll
         for (int i = 0; i < run; ++i) linear[index][i] = scaled(sums[i]);
       }
       if constexpr (is_plain<decltype(ops.c)>) {
         if (reads_c) {
 #pragma unroll
-          for (int index = 0; index < num_runs; ++index) {
-            const auto c = Packet<typename Ops::C::Value, run>::load(run_address(ops.c, origin, index));
+          for (int index = 0; index < runs_at_once; ++index) {
+            const auto c = Packet<typename Ops::C::Value, run>::load(run_address(ops.c, origin, first + index));
 #pragma unroll
             for (int i = 0; i < run; ++i) linear[index][i] += beta * convert<Scalar>(c[i]);
           }
         }
       }
-      Packet<typename Ops::D::Value, run> results[num_runs];
+      Packet<typename Ops::D::Value, run> results[runs_at_once];
 #pragma unroll
-      for (int index = 0; index < num_runs; ++index) {
+      for (int index = 0; index < runs_at_once; ++index) {
         Packet<decltype(value(alpha, origin, 0)), run> values;
 #pragma unroll
         for (int i = 0; i < run; ++i)
-          values[i] = value(linear[index][i], origin + run_at(index) + Coord{0, i}, ops.batch);
+          values[i] = value(linear[index][i], origin + run_at(first + index) + Coord{0, i}, ops.batch);
         results[index] = convert_packet<typename Ops::D::Value>(values);
       }
 #pragma unroll
-      for (int index = 0; index < num_runs; ++index) results[index].store(run_address(ops.d, origin, index));
+      for (int index = 0; index < runs_at_once; ++index)
+        results[index].store(run_address(ops.d, origin, first + index));
     }
   }
 

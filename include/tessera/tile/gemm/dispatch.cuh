@@ -50,7 +50,7 @@ struct GemmLauncher {
     } else if constexpr (config.kernel == GemmKernel::hopper) {
       return hopper().status;
     } else {
-      return multistage<config.kernel, config.tile == Coord{} ? Math::default_tile(config.kernel) : config.tile>()
+      return multistage<config.kernel, config.tile == Coord{} ? Math::largest_tile(config.kernel) : config.tile>()
           .status;
     }
   }
@@ -60,9 +60,9 @@ struct GemmLauncher {
                         Ops::A::is_strided &&Ops::B::is_strided && !Source::is_grouped > ;
 
   // Without what is passed at run time, so that configurations share kernels.
-  static constexpr tile::GemmConfig kernel_config(Coord size, int stages = 0) {
+  static constexpr tile::GemmConfig kernel_config(Coord size) {
     tile::GemmConfig result = config;
-    result.kernel = GemmKernel::automatic, result.tile = size, result.stages = stages, result.cluster = 0;
+    result.kernel = GemmKernel::automatic, result.tile = size, result.stages = 0, result.cluster = 0;
     return result;
   }
 
@@ -85,7 +85,7 @@ struct GemmLauncher {
   // Small tiles, if large ones would leave most of the chip idle. A mere stand-in for Hopper's kernel goes without.
   template <GemmKernel kernel>
   Attempt sized() const {
-    constexpr Coord large = Math::default_tile(kernel);
+    constexpr Coord large = Math::largest_tile(kernel);
     if constexpr (!Source::is_grouped && !(has_hopper && !some_pass_is_for<0, 899>)) {
       const Coord extent = source.first.extent;
       if (extent.row <= 64 || extent.column <= 64 ||
@@ -100,21 +100,28 @@ struct GemmLauncher {
     return is_countable(source.first.extent, size, source.spacing.count, output.num_splits);
   }
 
-  // Calls `use` with whether each operand runs along the depth, as a type.
-  template <bool matters, class Use>
-  Attempt with_directions(Use use) const {
-    const auto with_one = [&]<Contiguous order, bool is_a>(auto then) -> Attempt {
-      if constexpr (matters && order == Contiguous::unknown && !Source::is_grouped) {
-        bool along_depth = false;
-        if constexpr (is_a) along_depth = runs_along_rows(source.first.a.layout);
-        if constexpr (!is_a) along_depth = runs_along_rows(source.first.b.layout);
-        return along_depth ? then(std::true_type{}) : then(std::false_type{});
-      } else {
-        return then(std::bool_constant < !matters || order != Contiguous::along_columns > {});
-      }
-    };
-    return with_one.template operator()<a_order, true>(
-        [&](auto a) { return with_one.template operator()<b_order, false>([&](auto b) { return use(a, b); }); });
+  // Calls `use` with whether each operand runs along the depth, as types.
+  template <bool matters, class Use, class... Known>
+  Attempt with_directions(Use use, Known... known) const {
+    constexpr Contiguous order = !matters ? Contiguous::along_rows : sizeof...(known) == 0 ? a_order : b_order;
+    if constexpr (sizeof...(known) == 2) {
+      return use(known...);
+    } else if constexpr (order == Contiguous::unknown && !Source::is_grouped) {
+      return runs_along_rows(strides<sizeof...(known)>()) ? with_directions<matters>(use, known..., std::true_type{})
+                                                          : with_directions<matters>(use, known..., std::false_type{});
+    } else {
+      constexpr bool along_depth = order != Contiguous::along_columns;
+      return with_directions<matters>(use, known..., std::bool_constant<along_depth>{});
+    }
+  }
+
+  template <int operand>
+  Strided strides() const {
+    if constexpr (operand == 0) {
+      return source.first.a.layout;
+    } else {
+      return source.first.b.layout;
+    }
   }
 
   Attempt hopper() const {
@@ -124,11 +131,11 @@ struct GemmLauncher {
 
   template <bool a_along_depth, bool b_along_depth>
   Attempt hopper_along() const {
-    using Gemm = TmaGemm<kernel_config(config.tile, config.stages), a_along_depth, b_along_depth, Source, Output>;
+    using Gemm = TmaGemm<kernel_config(config.tile), a_along_depth, b_along_depth, Source, Output>;
     if (!has_body(tma_gemm<Gemm>)) return not_compiled;
     if (!can_count({64, 64})) return {too_many_tiles};
     typename Gemm::Parameters p{.source = source, .output = output};
-    if (!Gemm::plan(p, device.num_sms, config.cluster)) {
+    if (!Gemm::plan(p, device.num_sms, config.cluster, config.stages)) {
       return {{"The Hopper kernel needs A's and B's addresses and strides to be multiples of 16 bytes, no arrays of "
                "pointers to them, an even depth for 8-bit types and, but for 16-bit types, a row-major A and a "
                "column-major B. Leave .kernel out."},
@@ -158,14 +165,17 @@ struct GemmLauncher {
   template <GemmKernel kernel, Coord size, bool a_along_depth, bool b_along_depth>
   Attempt multistage_along() const {
     constexpr tile::GemmConfig shape = kernel_config(size);
+    constexpr int warps = Math::num_warps(kernel, size);
     using Core = std::conditional_t<
-        kernel == GemmKernel::sm80, MmaCore<shape, A, B, Sum, a_along_depth, b_along_depth>,
-        std::conditional_t<kernel == GemmKernel::wmma, WmmaCore<shape, A, Sum, a_along_depth, b_along_depth>,
-                           SimtCore<shape, Sum, a_along_depth, b_along_depth>>>;
-    using Gemm = MultistageGemm<size, Core, Source, Output>;
+        kernel == GemmKernel::sm80, MmaCore<shape, warps, A, B, Sum, a_along_depth, b_along_depth>,
+        std::conditional_t<kernel == GemmKernel::wmma, WmmaCore<shape, warps, A, Sum, a_along_depth, b_along_depth>,
+                           SimtCore<shape, warps, Sum, a_along_depth, b_along_depth>>>;
+    using Gemm = MultistageGemm<size, warps, Core, Source, Output>;
     if (!has_body(multistage_gemm<Gemm>)) return not_compiled;
 
-    const int fitting = device.shared_bytes / Gemm::stage_bytes;
+    // Blocks of four warps leave room for a second, if three stages each allow it.
+    const int halved = (device.shared_bytes - 1024) / 2 / Gemm::stage_bytes;
+    const int fitting = warps == 4 && halved >= 3 ? halved : device.shared_bytes / Gemm::stage_bytes;
     const int num_stages = config.stages != 0 ? config.stages : fitting < max_async_stages ? fitting : max_async_stages;
     const int stages_bytes = num_stages * Gemm::stage_bytes, chunks_bytes = Gemm::num_warps * sizeof(SumChunk<Sum>);
     const int shared_bytes = stages_bytes > chunks_bytes ? stages_bytes : chunks_bytes;
@@ -188,7 +198,7 @@ struct GemmLauncher {
     if (output.num_splits > 1) return {"The GEMV kernel takes no split."};
     if (!can_count({gemv_side, 1})) return too_many_tiles;
     const GemmSchedule schedule = source.schedule({gemv_side, 1}, 1, 1);
-    return start(gemv_kernel<kernel_config({}), Source, Output>,
+    return start(gemv_kernel<Configured<kernel_config({})>, Source, Output>,
                  {.grid = dim3(schedule.size()), .threads = gemv_side * gemv_side, .stream = stream}, source, output,
                  schedule);
   }
@@ -199,12 +209,13 @@ struct GemmLauncher {
   }
 };
 
-template <class Sum, class Scalar, class Epilogue>
-Finish<Sum, Scalar, Epilogue> make_finish(const GemmOptions& options, bool flipped, const Epilogue& epilogue) {
+// With no epilogue, a product and its transpose can share a kernel.
+template <class Sum, class Scalar, bool flip, class Epilogue>
+Finish<Sum, Scalar, Epilogue, flip && !std::is_same_v<Epilogue, tile::Chain<>>> make_finish(const GemmOptions& options,
+                                                                                            const Epilogue& epilogue) {
   return {.alpha = scalar_as<Scalar>(options.alpha),
           .beta = scalar_as<Scalar>(options.beta),
           .reads_c = options.beta.real != 0 || options.beta.imag != 0,
-          .flipped = flipped,
           .epilogue = epilogue};
 }
 
@@ -233,7 +244,7 @@ template <tile::GemmConfig config, class Sum, class Scalar, bool flip, class Gro
 GemmStatus run_batch(const Group& first, const GemmOptions& options, const Epilogue& epilogue, bool launches) {
   Batch<decltype(operands_of<flip>(first))> source{operands_of<flip>(first), options.batch};
   if (flip) source.spacing.a = options.batch.b, source.spacing.b = options.batch.a;
-  auto output = make_finish<Sum, Scalar>(options, flip, epilogue);
+  auto output = make_finish<Sum, Scalar, flip>(options, epilogue);
   if (!output.reads_c) source.spacing.c = {};
 
   const SplitSpace space = SplitSpace::of(first.extent, options, sizeof(Sum));

@@ -8,12 +8,12 @@
 
 namespace tessera::tile::detail {
 
-template <tile::GemmConfig config, class A, class B, class Sum, bool a_along_depth, bool b_along_depth>
+template <tile::GemmConfig config, int num_warps, class A, class B, class Sum, bool a_along_depth, bool b_along_depth>
 class MmaCore {
   static constexpr int bits = element_bits<PartOf<A>>, planes = is_complex<Sum> ? 2 : 1;
   static constexpr MmaType a_type = mma_type<PartOf<A>, config.xor_bits>, b_type = mma_type<PartOf<B>, config.xor_bits>;
-  static constexpr int down = WarpGrid{config.tile}.warp_tile().row / 16;
-  static constexpr int across = WarpGrid{config.tile}.warp_tile().column / 16;
+  static constexpr int down = WarpGrid{config.tile, num_warps}.warp_tile().row / 16;
+  static constexpr int across = WarpGrid{config.tile, num_warps}.warp_tile().column / 16;
   static constexpr bool half_sums = std::is_same_v<Sum, fp16>;
 
   using Word = std::conditional_t<bits == 64, double, uint32_t>;
@@ -23,7 +23,7 @@ class MmaCore {
   using OperandA = StagedOperand<A, MmaStage<config.tile.row, bits, a_along_depth, planes == 2>, a_along_depth>;
   using OperandB = StagedOperand<B, MmaStage<config.tile.column, bits, b_along_depth, planes == 2>, b_along_depth>;
   static constexpr int first_arch = 800, num_slices = OperandA::Stage::depth * bits / 256;
-  static constexpr bool wants_vectors = bits < 64;
+  static constexpr bool wants_vectors = true;
 
   struct Fragments {
     Word a[planes][down][num_words], b[planes][across][num_words];
@@ -117,7 +117,7 @@ class MmaCore {
           mma_sync(sums, a[row][0], a[row][1], right[0]);
         } else if constexpr (half_sums) {
           mma_sync_half_sums(sums, a[row], right[0], right[1]);
-        } else if constexpr (bits == 8 && !is_integer<A> && compiled_arch < 890) {
+        } else if constexpr (bits == 8 && !is_integer<A> && (compiled_arch < 890 || compiled_arch == 900)) {
           mma_sync_widened<a_type, b_type>(sums, a[row], right[0], right[1]);
         } else {
           mma_sync<a_type, b_type>(sums, a[row], right[0], right[1]);

@@ -10,7 +10,7 @@
 namespace tessera::tile::detail {
 
 // `Source` is a Batch or Groups.
-template <Coord tile, class Core, class Source, class Output>
+template <Coord tile, int warps, class Core, class Source, class Output>
 struct MultistageGemm {
   using A = typename Core::OperandA;
   using B = typename Core::OperandB;
@@ -18,10 +18,10 @@ struct MultistageGemm {
   using Chunk = SumChunk<typename Output::Sum>;
 
   static constexpr int tile_rows = tile.row, tile_columns = tile.column, step_depth = A::Stage::depth;
-  static constexpr int num_warps = WarpGrid{tile}.num_warps(), threads = num_warps * warp_threads;
+  static constexpr int num_warps = warps, threads = num_warps * warp_threads;
   static constexpr int stage_bytes = A::bytes + B::bytes, first_arch = Core::first_arch;
-  static constexpr int down = WarpGrid{tile}.warp_tile().row / chunk_rows;
-  static constexpr int across = WarpGrid{tile}.warp_tile().column / chunk_columns;
+  static constexpr int down = WarpGrid{tile, warps}.warp_tile().row / chunk_rows;
+  static constexpr int across = WarpGrid{tile, warps}.warp_tile().column / chunk_columns;
 
   struct Parameters {
     Source source;
@@ -55,9 +55,9 @@ struct MultistageGemm {
   }
 
   __device__ static void run_work(const Parameters& p, const GemmWork& work) {
-    unsigned char* shared = &dynamic_shared<unsigned char>();
+    extern __shared__ __align__(1024) unsigned char shared[];
     const int warp = warp_index();
-    const Coord corner = WarpGrid{{tile_rows, tile_columns}}.origin(warp);
+    const Coord corner = WarpGrid{{tile_rows, tile_columns}, warps}.origin(warp);
     Core core(corner);
     multiply(core, p.source[work.batch], work, shared, p.num_stages);
 
@@ -74,22 +74,46 @@ struct MultistageGemm {
     StageLoader<A, threads, Core::wants_vectors, decltype(ops.a)> a(ops.a, work.origin.row, ops.extent.row, depth);
     StageLoader<B, threads, Core::wants_vectors, decltype(ops.b)> b(ops.b, work.origin.column, ops.extent.column,
                                                                     depth);
-    int reading = 0, writing = 0;  // the stages' offsets
+    const int num_steps = work.steps.end - work.steps.begin;
+    if constexpr (decltype(a)::may_copy && decltype(b)::may_copy) {
+      if (a.can_copy() && b.can_copy()) return multiply_copied(core, a, b, num_steps, shared, num_stages);
+    }
+
+    // Gathering waits for its loads, so there is little to overlap: this loop is written to be short.
+#pragma unroll 1
+    for (int step = -1; step < num_steps; ++step) {
+      unsigned char *now = shared + (step & 1) * stage_bytes, *next = shared + (~step & 1) * stage_bytes;
+      if (step + 1 < num_steps) a.load(next), b.load(next + A::bytes), commit_stage();
+#pragma unroll 1
+      for (int slice = 0; slice < (step < 0 ? 0 : Core::num_slices); ++slice) {
+        typename Core::Fragments fragments;
+        core.load(fragments, now, now + A::bytes, slice);
+        core.multiply(fragments);
+      }
+      wait_for_stages(0);
+      __syncthreads();
+    }
+  }
+
+  template <class LoaderA, class LoaderB>
+  __device__ static void multiply_copied(Core& core, LoaderA& a, LoaderB& b, int num_steps, unsigned char* shared,
+                                         int num_stages) {
+    unsigned char *reading = shared, *writing = shared, *const last = shared + (num_stages - 1) * stage_bytes;
     const auto load_part = [&](int part, int num_parts) {
-      if (part == 0) a.start(shared + writing), b.start(shared + writing + A::bytes);
-      a.copy(shared + writing, part, num_parts), b.copy(shared + writing + A::bytes, part, num_parts);
-      if (part == num_parts - 1) a.advance(), b.advance(), commit_stage();
+      a.copy(writing, part, num_parts);
+      b.copy(writing + A::bytes, part, num_parts);
+      if (part == num_parts - 1) commit_stage();
     };
 
 #pragma unroll 1
-    for (; writing < (num_stages - 1) * stage_bytes; writing += stage_bytes) load_part(0, 1);
+    for (; writing < last; writing += stage_bytes) load_part(0, 1);
     wait_for_stages(num_stages - 2);
     __syncthreads();
     typename Core::Fragments fragments[2];
     core.load(fragments[0], shared, shared + A::bytes, 0);
 
 #pragma unroll 1
-    for (int step = work.steps.begin; step < work.steps.end; ++step) {
+    for (int step = 0; step < num_steps; ++step) {
 #pragma unroll
       for (int slice = 0; slice < Core::num_slices; ++slice) {
         if (slice < Core::num_slices - 1) {
@@ -99,10 +123,9 @@ struct MultistageGemm {
           wait_for_stages(num_stages - 2);
           __syncthreads();
           writing = reading;
-          reading = reading == (num_stages - 1) * stage_bytes ? 0 : reading + stage_bytes;
+          reading = reading == last ? shared : reading + stage_bytes;
         }
-        core.load(fragments[(slice + 1) % 2], shared + reading, shared + reading + A::bytes,
-                  (slice + 1) % Core::num_slices);
+        core.load(fragments[(slice + 1) % 2], reading, reading + A::bytes, (slice + 1) % Core::num_slices);
         core.multiply(fragments[slice % 2]);
       }
     }

@@ -92,23 +92,28 @@ struct Arithmetic {
                                              : simt;
   }
 
-  // The largest whose sums and fragments fit the registers. Hopper widens FP8 and 4-bit fragments there too.
-  static constexpr Coord default_tile(GemmKernel kernel) {
+  // The default: the largest whose sums and fragments fit the registers, where FP8 and 4-bit ones may be widened too.
+  static constexpr Coord largest_tile(GemmKernel kernel) {
     if (kernel == GemmKernel::hopper) return {128, 256};
     if (kernel == GemmKernel::wmma) return {128, 128};
     if (sizeof(Sum) == 16 || (is_complex<Sum> && kernel == GemmKernel::sm80)) return {128, 64};
     return {128, sizeof(Sum) == 8 || fp8 || element_bits<A> < 8 ? 128 : 256};
+  }
+
+  // Four where their registers are enough: two such blocks share an SM, and each runs while the other waits.
+  static constexpr int num_warps(GemmKernel kernel, Coord tile) {
+    const Coord largest = largest_tile(kernel);
+    return tile.row <= 128 && tile.column <= 128 && 2 * tile.row * tile.column <= largest.row * largest.column ? 4 : 8;
   }
 };
 
 // How the multistage kernels deal a tile to their warps.
 struct WarpGrid {
   Coord tile;
-
-  TESSERA_HOST_DEVICE constexpr int num_warps() const { return tile.row * tile.column > 64 * 64 ? 8 : 4; }
+  int num_warps;
 
   TESSERA_HOST_DEVICE constexpr Coord warp_tile() const {
-    const int area = tile.row * tile.column / num_warps(), columns = area >= 32 * 64 ? 64 : 32;
+    const int area = tile.row * tile.column / num_warps, columns = area >= 32 * 64 ? 64 : 32;
     return {area / columns, columns};
   }
 
@@ -121,9 +126,9 @@ struct WarpGrid {
 inline constexpr int max_async_stages = 4;
 inline constexpr int tma_store_bytes = 4096;  // for each consumer warp
 
-constexpr int max_tma_stages(Coord tile) {
-  return (max_shared_bytes - 1024 - tile.row / 16 * tma_store_bytes) / ((tile.row + tile.column) * 128);
-}
+// How many boxes of 64 lines of 128 bytes fit beside the barriers and the warps' stores.
+constexpr int tma_boxes(int tile_rows) { return (max_shared_bytes - 1024 - tile_rows / 16 * tma_store_bytes) / 8192; }
+constexpr int max_tma_stages(Coord tile) { return tma_boxes(tile.row) / ((tile.row + tile.column) / 64); }
 
 enum class GemmFault {
   none,
@@ -160,7 +165,7 @@ constexpr GemmFault find_fault(bool tma_layouts, bool grouped) {
   if (config.kernel == GemmKernel::automatic) return is_shaped ? unnamed_kernel : none;
   if (config.kernel == GemmKernel::gemv) return is_shaped || grouped ? gemv_shape : none;
 
-  const Coord largest = Math::default_tile(config.kernel), size = has_tile ? config.tile : largest;
+  const Coord largest = Math::largest_tile(config.kernel), size = has_tile ? config.tile : largest;
   const auto is_side = [](int side) { return side == 64 || side == 128 || side == 256; };
   const auto stages_within = [](int most) {
     return config.stages == 0 || (config.stages >= 2 && config.stages <= most);

@@ -35,8 +35,14 @@ __device__ inline int32_t dot_by_packets(const Ops& ops, Coord at, int slice, Su
   }
 }
 
+// A configuration as a type: nvcc cannot write the host's stub for a kernel that takes one as a value.
+template <tile::GemmConfig config>
+struct Configured {
+  static constexpr tile::GemmConfig value = config;
+};
+
 // The lanes of a warp go the way in which A's elements are neighbours.
-template <tile::GemmConfig config, class Source, class Output>
+template <class Config, class Source, class Output>
 __global__ void __launch_bounds__(gemv_side* gemv_side)
     gemv_kernel(const __grid_constant__ Source source, const __grid_constant__ Output output, GemmSchedule schedule) {
   using Sum = typename Output::Sum;
@@ -51,8 +57,8 @@ __global__ void __launch_bounds__(gemv_side* gemv_side)
   Sum sum{};
   if (const Coord at = work.origin + Coord{row, 0}; at.row < ops.extent.row) {
 #pragma unroll(sizeof(Sum) > 8 ? 2 : 8)
-    for (int32_t k = dot_by_packets<config>(ops, at, slice, sum) + slice; k < ops.depth; k += gemv_side) {
-      multiply_add<config>(sum, convert<Sum>(ops.a.load({at.row, k})), convert<Sum>(ops.b.load({at.column, k})));
+    for (int32_t k = dot_by_packets<Config::value>(ops, at, slice, sum) + slice; k < ops.depth; k += gemv_side) {
+      multiply_add<Config::value>(sum, convert<Sum>(ops.a.load({at.row, k})), convert<Sum>(ops.b.load({at.column, k})));
     }
   }
   sums[row][slice] = sum;

@@ -22,12 +22,12 @@ __device__ inline void multiply_add(Sum& sum, Sum a, Sum b) {
 }
 
 // A warp's lanes stand four by eight, and each has four by four of every chunk's sums.
-template <tile::GemmConfig config, class Sum, bool a_along_depth, bool b_along_depth>
+template <tile::GemmConfig config, int num_warps, class Sum, bool a_along_depth, bool b_along_depth>
 class SimtCore {
   using Part = PartOf<Sum>;
   static constexpr int bits = element_bits<Part>;
-  static constexpr int rows = WarpGrid{config.tile}.warp_tile().row / 4;
-  static constexpr int columns = WarpGrid{config.tile}.warp_tile().column / 8;
+  static constexpr int rows = WarpGrid{config.tile, num_warps}.warp_tile().row / 4;
+  static constexpr int columns = WarpGrid{config.tile, num_warps}.warp_tile().column / 8;
 
  public:
   using OperandA = StagedOperand<Sum, SimtStage<config.tile.row, bits>, a_along_depth>;

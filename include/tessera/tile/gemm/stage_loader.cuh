@@ -31,8 +31,9 @@ struct StagedOperand {
   static constexpr int bytes = planes * Layout::bytes;
 };
 
-// There are two ways. Strided operands are copied asynchronously: 16 bytes at a time if they are aligned, or an element
-// at a time if it has four bytes or more. Everything else is gathered through registers, and converted on the way.
+// There are two ways. Strided operands are copied asynchronously: 16 bytes at a time if the core wants that and they
+// are aligned, or, if it does not, in elements of four bytes or more. Everything else is gathered through registers,
+// and converted on the way.
 template <class Operand, int threads, bool wants_vectors, class Ref>
 class StageLoader {
   using Stage = typename Operand::Stage;
@@ -53,48 +54,51 @@ class StageLoader {
     if constexpr (by_vectors || by_elements) {
       const Coord own = Copy<>::at(threadIdx.x, 0);
       own_offset_ = Stage::offset(own);
-      left_ = end_ - origin_ - own;
+      rows_left_ = end_row - first_row - own.row, depth_left_ = range.end - range.begin - own.column;
       next_ = plane(0) + bytes_of(ref.layout(origin_ + own));
+      pass_bytes_ = bytes_of(ref.layout(Copy<>::at(0, 1)));
+      turn_bytes_ = bytes_of(ref.layout({0, Stage::depth})) - (Copy<>::num_passes - 1) * pass_bytes_;
     }
     if constexpr (by_vectors) {
       const Strided strides = ref.layout;
-      const auto addresses = reinterpret_cast<uintptr_t>(plane(0)) | reinterpret_cast<uintptr_t>(plane(1));
-      is_aligned_ = (along_depth ? strides.column_stride : strides.row_stride) == 1 && addresses % 16 == 0 &&
+      is_aligned_ = (along_depth ? strides.column_stride : strides.row_stride) == 1 &&
+                    (plane(0) | plane(1)) % 16 == 0 &&
                     (along_depth ? strides.row_stride : strides.column_stride) % unit == 0 &&
                     (along_depth ? range.end : end_row) % unit == 0;
     }
   }
 
-  // A step is loaded by start(), then by copy() for every part, and then by advance().
-  __device__ void start(unsigned char* stage) const {
-    if constexpr (!by_elements) {
-      if (!is_aligned_ && origin_.column < end_.column) gather(stage);
-    }
-  }
+  static constexpr bool may_copy = by_vectors || by_elements;
+  __device__ bool can_copy() const { return by_elements || is_aligned_; }
 
-  __device__ void copy(unsigned char* stage, int part, int num_parts) const {
-    if constexpr (by_vectors || by_elements) {
-      if (by_vectors && !is_aligned_) return;
-      const int lines = (along_depth ? left_.column : left_.row) > 0 ? (along_depth ? left_.row : left_.column) : 0;
-      const int64_t pass_bytes = bytes_of(ref_.layout(Copy<>::at(0, 1))), plane_bytes = plane(1) - plane(0);
+  // Starts one part of the next step. The parts are called for in order.
+  __device__ void copy(unsigned char* stage, int part, int num_parts) {
+    if (part == 0) {
+      lines_ = along_depth ? (depth_left_ > 0 ? rows_left_ : 0) : (rows_left_ > 0 ? depth_left_ : 0);
+      depth_left_ -= Stage::depth;
+    }
 #pragma unroll
-      for (int pass = 0; pass < Copy<>::num_passes; ++pass) {
-        if (pass * num_parts / Copy<>::num_passes != part) continue;
+    for (int pass = 0; pass < Copy<>::num_passes; ++pass) {
+      if (pass * num_parts / Copy<>::num_passes != part) continue;
 #pragma unroll
-        for (int i = 0; i < Operand::planes; ++i) {
-          copy_or_clear<unit * Stage::bits / 8>(
-              stage + i * Stage::bytes + Stage::advance(own_offset_, Copy<>::at(0, pass)),
-              next_ + pass * pass_bytes + i * plane_bytes, pass * Copy<>::pass_lines < lines);
-        }
+      for (int i = 0; i < Operand::planes; ++i) {
+        copy_or_clear<unit * Stage::bits / 8>(
+            stage + i * Stage::bytes + Stage::advance(own_offset_, Copy<>::at(0, pass)),
+            reinterpret_cast<const char*>(next_ + i * (plane(1) - plane(0))), pass * Copy<>::pass_lines < lines_);
       }
+      // One running address: the compiler would rather multiply each anew.
+      next_ = unforeseen(next_ + (along_depth && pass == Copy<>::num_passes - 1 ? turn_bytes_ : pass_bytes_));
     }
   }
 
-  __device__ void advance() {
-    origin_.column += Stage::depth;
-    if constexpr (by_vectors || by_elements) {
-      left_.column -= Stage::depth;
-      next_ += bytes_of(ref_.layout({0, Stage::depth}));
+  // The whole of the next step, in whichever way it can come.
+  __device__ void load(unsigned char* stage) {
+    if constexpr (may_copy) {
+      if (can_copy()) return copy(stage, 0, 1);
+    }
+    if constexpr (!by_elements) {
+      gather(stage);
+      origin_.column += Stage::depth;
     }
   }
 
@@ -107,11 +111,11 @@ class StageLoader {
     return elements * int64_t{is_paired ? sizeof(Value) : sizeof(Part)};
   }
 
-  __device__ const char* plane(int index) const {
+  __device__ int64_t plane(int index) const {
     if constexpr (is_planar<typename Source::Element>) {
-      return reinterpret_cast<const char*>(index == 0 ? ref_.data.real : ref_.data.imag);
+      return reinterpret_cast<int64_t>(index == 0 ? ref_.data.real : ref_.data.imag);
     } else {
-      return reinterpret_cast<const char*>(ref_.data) + (is_paired ? index * sizeof(Part) : 0);
+      return reinterpret_cast<int64_t>(ref_.data) + (is_paired ? index * sizeof(Part) : 0);
     }
   }
 
@@ -164,10 +168,10 @@ class StageLoader {
   Ref ref_;
   Coord origin_, end_;  // of what is left
   bool is_aligned_ = false;
-  // Of this thread's first unit:
-  const char* next_ = nullptr;
-  int own_offset_ = 0;
-  Coord left_;
+  // This thread's copies: the address of the next, how far the one after lies in this step or in the next, and how
+  // many lines from its first lie inside the operand.
+  int64_t next_ = 0, pass_bytes_ = 0, turn_bytes_ = 0;
+  int own_offset_ = 0, rows_left_ = 0, depth_left_ = 0, lines_ = 0;
 };
 
 }  // namespace tessera::tile::detail

@@ -5,14 +5,15 @@
 #include "tessera/tile/arch/launch.cuh"
 #include "tessera/tile/arch/tma.cuh"
 #include "tessera/tile/arch/wgmma_any.cuh"
-#include "tessera/tile/epilogue/finish.cuh"
+#include "tessera/tile/epilogue/line_store.cuh"
 #include "tessera/tile/gemm/plan.h"
 #include "tessera/tile/mma.cuh"
 #include "tessera/tile/ring.cuh"
 
 namespace tessera::tile::detail {
 
-// A strided batch of matrices as TMA sees it, or nothing if TMA cannot. `box_lines` lines of 128 bytes move at a time.
+// A strided batch of matrices as TMA sees it. Returns false if it cannot. `box_lines` lines of 128 bytes move at a
+// time.
 template <class Ref>
 bool describe_for_tma(CUtensorMap& map, const Ref& ref, Coord extent, bool along_rows, int32_t count,
                       BatchSpacing spacing, int box_lines) {
@@ -41,26 +42,31 @@ class TmaGemm {
   static constexpr bool any_width = config.tile.row == 0;
   static constexpr int rows = any_width ? 128 : config.tile.row, max_width = any_width ? 256 : config.tile.column;
   static constexpr int num_consumers = rows / mma_rows, consumer_warps = 4 * num_consumers;
-  static constexpr int num_stages = config.stages != 0 ? config.stages : max_tma_stages({rows, max_width});
+  static constexpr int max_stages = max_tma_stages({rows, any_width ? 64 : max_width});
   static constexpr int step_depth = 128 / sizeof(Input);
   static constexpr bool promotes = sizeof(Input) == 1 && !is_integer<Input> && !config.fast_sums;
-  static constexpr bool can_store_by_tma = Ops::D::is_strided && OneOf<Result, fp16, bf16, float, tf32, int32_t>;
+  // That way repeats the epilogue for every sum, and has too few registers for one that reads more than a few arrays.
+  static constexpr bool can_store_by_tma =
+      Ops::D::is_strided && OneOf<Result, fp16, bf16, float, tf32, int32_t> && sizeof(Output::epilogue) <= 64;
 
   // 64 rows of an operand for one step, whichever way they lie.
   using Box = SharedTile<uint16_t, 64, 64>;
-  using Lines = SharedTile<uint8_t, chunk_rows, 128>;
+  using Sums = Accumulator<max_width, Sum>;
+
+  // FP8's partial sums take the registers in which results would wait.
+  static constexpr int num_pieces = max_width * sizeof(Result) / 128;
+  static constexpr int num_kept = !can_store_by_tma || promotes ? 0 : num_pieces < 4 ? num_pieces : 4;
+  using Store = LineStore<std::conditional_t<can_store_by_tma, Result, float>, num_kept>;
 
   union WarpStore {
     SumChunk<Sum> chunk;
-    Lines lines[2];
+    LineBuffers lines;
   };
 
   struct Shared {
-    struct {
-      Box a[num_consumers], b[max_width / 64];
-    } stages[num_stages];
+    Box boxes[tma_boxes(rows)];  // stage after stage: A's, then B's
     WarpStore stores[consumer_warps];
-    Ring<num_stages> ring;
+    Ring<max_stages> ring;
   };
 
   static_assert(sizeof(WarpStore) == tma_store_bytes && sizeof(Shared) <= max_shared_bytes);
@@ -73,16 +79,19 @@ class TmaGemm {
     Source source;
     Output output;
     GemmSchedule schedule;  // whose tiles are a cluster's
-    int cluster;
+    int cluster, num_stages;
+    int a_lines;  // of a box
     bool stores_by_tma;
   };
 
   // Fills in all but the source and the output. Returns false if TMA cannot read the operands.
-  static bool plan(Parameters& p, int num_sms, int cluster) {
+  static bool plan(Parameters& p, int num_sms, int cluster, int stages) {
     const Ops& ops = p.source.first;
     const GemmBatch& batch = p.source.spacing;
+    p.a_lines = a_along_depth && ops.extent.row < 64 ? ops.extent.row : 64;
     if (ops.depth > 0 &&
-        !(describe_for_tma(p.a_map, ops.a, {ops.extent.row, ops.depth}, a_along_depth, batch.count, batch.a, 64) &&
+        !(describe_for_tma(p.a_map, ops.a, {ops.extent.row, ops.depth}, a_along_depth, batch.count, batch.a,
+                           p.a_lines) &&
           describe_for_tma(p.b_map, ops.b, {ops.extent.column, ops.depth}, b_along_depth, batch.count, batch.b, 64))) {
       return false;
     }
@@ -99,6 +108,7 @@ class TmaGemm {
       const int64_t cost = int64_t{ceil_div(schedule.size(), num_sms / p.cluster)} * (width + 48);
       if (cost < least) least = cost, p.schedule = schedule;
     }
+    p.num_stages = stages != 0 ? stages : max_tma_stages({rows, p.schedule.tile.column});
     return true;
   }
 
@@ -134,6 +144,11 @@ class TmaGemm {
   __device__ static int rank(const Parameters& p) { return blockIdx.x & (p.cluster - 1); }
   __device__ static int width(const Parameters& p) { return any_width ? p.schedule.tile.column : max_width; }
 
+  // The ring has barriers for as many stages as the narrowest tile leaves room for.
+  __device__ static void wrap(const Parameters& p, Cursor<max_stages>& cursor) {
+    if (cursor.stage == p.num_stages) cursor = {0, cursor.parity ^ 1};
+  }
+
   template <class Visit>
   __device__ static void for_each_work(const Parameters& p, Visit visit) {
     const int shift = p.cluster - 1;
@@ -153,7 +168,7 @@ class TmaGemm {
   // Boxes that lie wholly outside are left out: TMA is slow to fill in zeros, and their sums are never stored.
   __device__ static void produce(const Parameters& p, Shared& shared) {
     const Coord extent = p.source.first.extent;
-    Cursor<num_stages> cursor;
+    Cursor<max_stages> cursor;
     for_each_work(p, [&](const GemmWork& work) {
       const int a_boxes = max(0, min(num_consumers, ceil_div(extent.row - work.origin.row, 64)));
       const int b_boxes = min(width(p) / 64, ceil_div(extent.column - work.origin.column, 64));
@@ -161,139 +176,135 @@ class TmaGemm {
       const int b_batch = p.source.spacing.b.stride != 0 ? work.batch : 0;
 #pragma unroll 1
       for (int step = work.steps.begin; step < work.steps.end; ++step) {
-        const int stage = shared.ring.acquire(cursor, (a_boxes + b_boxes) * sizeof(Box));
+        const int stage = shared.ring.acquire(cursor, a_boxes * p.a_lines * 128 + b_boxes * sizeof(Box));
+        wrap(p, cursor);
+        Box *a = shared.boxes + stage * (num_consumers + width(p) / 64), *b = a + num_consumers;
         Barrier& full = shared.ring.full(stage);
 #pragma unroll 1
         for (int i = rank(p); i < b_boxes; i += p.cluster) {
           const int3 at = box_at<b_along_depth>(work.origin.column + 64 * i, step, b_batch);
           if (p.cluster > 1) {
-            tma_multicast(&shared.stages[stage].b[i], p.b_map, at, full, 0b11);
+            tma_multicast(b + i, p.b_map, at, full, 0b11);
           } else {
-            tma_load(&shared.stages[stage].b[i], p.b_map, at, full);
+            tma_load(b + i, p.b_map, at, full);
           }
         }
 #pragma unroll 1
         for (int i = 0; i < a_boxes; ++i) {
-          tma_load(&shared.stages[stage].a[i], p.a_map, box_at<a_along_depth>(work.origin.row + 64 * i, step, a_batch),
-                   full);
+          tma_load(a + i, p.a_map, box_at<a_along_depth>(work.origin.row + 64 * i, step, a_batch), full);
         }
       }
     });
   }
 
-  // Starts one step's sums (+)= a * b^T as one wgmma group.
-  template <int columns>
-  __device__ static void start_step(Sum* sums, const Box& a, const Box& b, bool accumulate) {
-    const uint64_t a_start = matrix_descriptor(&a, sizeof(Box)), b_start = matrix_descriptor(&b, sizeof(Box));
-    wgmma_begin();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      wgmma_any<columns, mma_type<Input>, mma_type<typename Ops::B::Value>, a_along_depth, b_along_depth>(
-          sums, advance_descriptor(a_start, i * (a_along_depth ? 32 : mma_depth * 128)),
-          advance_descriptor(b_start, i * (b_along_depth ? 32 : mma_depth * 128)), accumulate || i > 0);
+  // One warp's view of the ring, and the stage that it received last.
+  struct Feed {
+    const Parameters& p;
+    Shared& shared;
+    int consumer;
+    Cursor<max_stages> cursor;
+    int stage;
+    uint64_t a, b;  // descriptors
+
+    template <int columns>
+    __device__ void receive() {
+      const uint32_t start = cursor.stage * (num_consumers + columns / 64) * sizeof(Box);
+      a = advance_descriptor(matrix_descriptor(shared.boxes + consumer, sizeof(Box)), start);
+      b = advance_descriptor(matrix_descriptor(shared.boxes + num_consumers, sizeof(Box)), start);
+      stage = shared.ring.receive(cursor);
+      wrap(p, cursor);
     }
-    wgmma_commit();
-  }
+
+    // Starts sums (+)= a * b^T as one wgmma group, for the columns from `first` on.
+    template <int columns>
+    __device__ void start(Sum* sums, int first, bool accumulate) const {
+      wgmma_begin();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        wgmma_any<columns, mma_type<Input>, mma_type<typename Ops::B::Value>, a_along_depth, b_along_depth>(
+            sums, advance_descriptor(a, i * (a_along_depth ? 32 : mma_depth * 128)),
+            advance_descriptor(b, first * 128 + i * (b_along_depth ? 32 : mma_depth * 128)), accumulate || i > 0);
+      }
+      wgmma_commit();
+    }
+
+    __device__ void release(int which) { shared.ring.release_to_peers(which, 0, p.cluster); }
+  };
 
   template <int columns>
-  __device__ static void multiply(const Parameters& p, Shared& shared, Cursor<num_stages>& cursor, int consumer,
-                                  Range steps, Accumulator<max_width, Sum>& sums) {
+  __device__ static void multiply(Feed& feed, int num_steps, Sums& sums, Store& store) {
     if constexpr (any_width && columns > 64) {
-      if (width(p) < columns) return multiply<columns / 2>(p, shared, cursor, consumer, steps, sums);
+      if (width(feed.p) < columns) return multiply<columns / 2>(feed, num_steps, sums, store);
     }
-    const auto release = [&](int stage) { shared.ring.release_to_peers(stage, 0, p.cluster); };
     if constexpr (promotes) {
-      // Each step's FP8 sums are added to fp32 ones, while the other warpgroup has the tensor cores.
-      constexpr int part_columns = columns < 128 ? columns : 128;
-      Accumulator<part_columns> part;
-#pragma unroll 1
-      for (int step = steps.begin; step < steps.end; ++step) {
-        const int stage = shared.ring.receive(cursor);
-#pragma unroll
-        for (int first = 0; first < columns; first += part_columns) {
-          pin(part.values);
-          start_step<part_columns>(part.values, shared.stages[stage].a[consumer], shared.stages[stage].b[first / 64],
-                                   false);
-          finish_product<0>(part);
-          if (first + part_columns == columns) release(stage);
-#pragma unroll
-          for (int i = 0; i < part.count; ++i) sums.values[first / 2 + i] += part.values[i];
-        }
-      }
+      multiply_and_promote<columns>(feed, num_steps, sums);
     } else {
-      int previous = -1;
+      // The last tile's results leave every fourth step, or every second if steps are few.
+      const int beat = num_steps >= 16 ? 3 : 1;
       pin(sums.values);
 #pragma unroll 1
-      for (int step = steps.begin; step < steps.end; ++step) {
-        const int stage = shared.ring.receive(cursor);
-        start_step<columns>(sums.values, shared.stages[stage].a[consumer], shared.stages[stage].b[0], true);
+      for (int step = 0; step < num_steps; ++step) {
+        const int previous = feed.stage;
+        feed.template receive<columns>();
+        feed.template start<columns>(sums.values, 0, true);
         wgmma_wait<1>();
-        if (previous >= 0) release(previous);
-        previous = stage;
+        if (step > 0) feed.release(previous);
+        if (columns == max_width && store.is_waiting() && (step & beat) == beat) store.send_one();
       }
       finish_product<0>(sums);
-      if (previous >= 0) release(previous);
+      feed.release(feed.stage);
+    }
+  }
+
+  // Each step's FP8 sums are added to fp32 ones, 128 columns at a time. The other warpgroup has the tensor cores
+  // meanwhile, but only for 256 cycles, so all else is done while this one's product runs.
+  template <int columns>
+  __device__ static void multiply_and_promote(Feed& feed, int num_steps, Sums& sums) {
+    constexpr int part_columns = columns < 128 ? columns : 128;
+    Accumulator<part_columns> part;
+    feed.template receive<columns>();
+#pragma unroll 1
+    for (int step = 0; step < num_steps; ++step) {
+      const int stage = feed.stage;
+#pragma unroll
+      for (int first = 0; first < columns; first += part_columns) {
+        const bool is_last = first + part_columns == columns;
+        pin(part.values);
+        feed.template start<part_columns>(part.values, first, false);
+        if (is_last && step + 1 < num_steps) feed.template receive<columns>();
+        finish_product<0>(part);
+        if (is_last) feed.release(stage);
+#pragma unroll
+        for (int i = 0; i < part.count; ++i) sums.values[first / 2 + i] += part.values[i];
+      }
     }
   }
 
   __device__ static void consume(const Parameters& p, Shared& shared, int warp) {
-    WarpStore& store = shared.stores[warp];
-    Cursor<num_stages> cursor;
+    Feed feed{p, shared, warp / 4};
+    Store store(p.d_map, shared.stores[warp].lines);
+    SumChunk<Sum>& chunk = shared.stores[warp].chunk;
     for_each_work(p, [&](const GemmWork& work) {
-      Accumulator<max_width, Sum> sums = {};
-      multiply<max_width>(p, shared, cursor, warp / 4, work.steps, sums);
-
       const Coord corner = work.origin + Coord{warp * chunk_rows, 0}, left = p.source.first.extent - corner;
-      tma_wait_for_store_reads<0>();
+      Sums sums = {};
+      if (const int num_steps = work.steps.end - work.steps.begin; num_steps > 0) {
+        multiply<max_width>(feed, num_steps, sums, store);
+      }
+      store.send_all();
+
       if constexpr (can_store_by_tma) {
         if (p.stores_by_tma && left.row >= chunk_rows && left.column >= width(p)) {
-          return store_by_tma(p, sums, corner, work.batch, store.lines);
+          return store.take(sums, width(p), p.output, corner, work.batch);
         }
       }
+      tma_wait_for_store_reads<0>();
       p.output.template store_chunks<1, max_width / chunk_columns>(
-          p.source[work.batch], corner, work.split, store.chunk,
-          [&](int index) { store.chunk.put_accumulators([&](int i) { return sums.values[16 * index + i]; }); },
+          p.source[work.batch], corner, work.split, chunk,
+          [&](int index) { chunk.put_accumulators([&](int i) { return sums.values[16 * index + i]; }); },
           width(p) / chunk_columns);
+      store.clear();
     });
-  }
-
-  // The short way out, for a warp whose rows are whole: it fills one buffer while TMA drains the other.
-  __device__ static void store_by_tma(const Parameters& p, const Accumulator<max_width, Sum>& sums, Coord corner,
-                                      int32_t batch, Lines (&buffers)[2]) {
-    constexpr int line_columns = 128 / sizeof(Result);
-    const int lane = threadIdx.x % warp_threads;
-    const auto pair = [&](int index) {
-      const auto value = [&](int i) {
-        return p.output.value(p.output.scaled(sums.values[i]), corner + accumulator_coord(lane, i), batch);
-      };
-      return convert_packet<Result>(Packet<decltype(value(0)), 2>{value(index), value(index + 1)});
-    };
-#pragma unroll
-    for (int first = 0; first < max_width; first += line_columns) {
-      if (first >= width(p)) break;
-      Lines& lines = buffers[first / line_columns % 2];
-      tma_wait_for_store_reads<1>();
-      __syncwarp();
-#pragma unroll
-      for (int column = 0; column < line_columns; column += 16) {
-        uint32_t pairs[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const auto results = pair((first + column) / 2 + 2 * i);
-          if constexpr (sizeof(Result) == 2) {
-            results.store(&pairs[i]);
-          } else {
-            const Coord at = accumulator_coord(lane, column / 2 + 2 * i);
-            results.store(lines.at(at.row, at.column * 4));
-          }
-        }
-        if constexpr (sizeof(Result) == 2) store_matrices(lines.at(lane % 16, (column + lane / 16 * 8) * 2), pairs);
-      }
-      fence_async_proxy();
-      __syncwarp();
-      if (lane == 0) tma_store(p.d_map, {(corner.column + first) * int{sizeof(Result) / 2}, corner.row, batch}, &lines);
-      tma_commit_stores();
-    }
+    store.send_all();
   }
 };
 

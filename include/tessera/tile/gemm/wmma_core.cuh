@@ -8,12 +8,12 @@
 
 namespace tessera::tile::detail {
 
-template <tile::GemmConfig config, class T, class Sum, bool a_along_depth, bool b_along_depth>
+template <tile::GemmConfig config, int num_warps, class T, class Sum, bool a_along_depth, bool b_along_depth>
 class WmmaCore {
   static constexpr int bits = element_bits<T>;
   static constexpr int side = bits < 8 ? 8 : 16, slice_depth = bits < 8 ? 128 / bits : 16;
-  static constexpr int down = WarpGrid{config.tile}.warp_tile().row / side;
-  static constexpr int across = WarpGrid{config.tile}.warp_tile().column / side;
+  static constexpr int down = WarpGrid{config.tile, num_warps}.warp_tile().row / side;
+  static constexpr int across = WarpGrid{config.tile, num_warps}.warp_tile().column / side;
 
   template <int rows, bool along_depth>
   using Operand = StagedOperand<T, StageLayout<rows, 512 / bits, bits, along_depth, 16>, along_depth>;
