@@ -2,9 +2,7 @@ tessera_test(tile SOURCES layout_test.cpp tensor_test.cpp types_test.cpp USES te
 
 if(TESSERA_CUDA)
   tessera_test(tile_device SOURCES device_test.cu USES tessera::tile)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gemm/CMakeLists.txt)
-    add_subdirectory(gemm)
-  endif()
+  add_subdirectory(gemm)
 endif()
 
 if(TESSERA_TILE_TOOLS)

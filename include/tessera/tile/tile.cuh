@@ -2,5 +2,6 @@
 #pragma once
 
 #include "tessera/tile/gemm.cuh"
+#include "tessera/tile/primitives.cuh"
 #include "tessera/tile/tensors.h"
 #include "tessera/tile/types.h"
