@@ -180,7 +180,7 @@ class Comparison:
             return list(peer.encode_batch_fast([text])[0].ids)
 
         ours, start = tokenize(text), tokenize(".")
-        if json.loads(ours())["tokens"][-1000:] != theirs()[-1000:]:
+        if json.loads(ours())["tokens"] != theirs():
             raise SystemExit(f"error: the tokenizers disagree on {folder}")
         return medians(
             self.options.repeats, lambda: 1e3 * seconds_of(theirs), lambda: 1e3 * (seconds_of(ours) - seconds_of(start))

@@ -10,6 +10,16 @@
 #include "text/tokenizer/utf8.h"
 
 namespace tessera {
+namespace {
+
+// Shorter words gain nothing from being merged in parts.
+constexpr int32_t long_word_symbols = 64;
+
+size_t joint_of(std::string_view left, std::string_view right) {
+  return static_cast<unsigned char>(left.back()) * size_t{256} + static_cast<unsigned char>(right.front());
+}
+
+}  // namespace
 
 struct Bpe::Symbol {
   int32_t id = none;
@@ -39,6 +49,7 @@ Bpe::Bpe(Vocabulary vocabulary, std::span<const MergeRule> rules, const BpeOptio
     const int32_t right = required_id(rule.right, "a merge");
     joined.assign(rule.left).append(rule.right);
     merges_[slot_of(left, right)] = {left, right, rank++, required_id(joined, "a merge")};
+    if (!rule.left.empty() && !rule.right.empty()) joints_.set(joint_of(rule.left, rule.right));
   }
 
   for (int32_t id = 0; id < vocabulary_.num_ids(); ++id) {
@@ -86,7 +97,25 @@ void Bpe::split_into_symbols(std::string_view word, std::vector<Symbol>& symbols
   if (unknown_pending) add(unknown_id_);
 }
 
+bool Bpe::may_join(const Symbol& left, const Symbol& right) const {
+  const std::string_view before = vocabulary_.token_of(left.id).value_or("");
+  const std::string_view after = vocabulary_.token_of(right.id).value_or("");
+  return before.empty() || after.empty() || joints_[joint_of(before, after)];
+}
+
+// With no pre-tokenizer a whole text is one word. It is merged in parts that no merge can join, so the heap stays
+// small.
 void Bpe::merge_symbols(Scratch& scratch) const {
+  const std::vector<Symbol>& symbols = scratch.symbols;
+  const auto count = static_cast<int32_t>(symbols.size());
+  int32_t begin = 0;
+  for (int32_t end = 1; count >= long_word_symbols && end < count; ++end) {
+    if (!may_join(symbols[end - 1], symbols[end])) merge_part(scratch, std::exchange(begin, end), end);
+  }
+  merge_part(scratch, begin, count);
+}
+
+void Bpe::merge_part(Scratch& scratch, int32_t begin, int32_t end) const {
   std::vector<Symbol>& symbols = scratch.symbols;
   std::vector<uint64_t>& candidates = scratch.candidates;
   const auto offer = [&](int32_t position) {
@@ -99,7 +128,7 @@ void Bpe::merge_symbols(Scratch& scratch) const {
     std::ranges::push_heap(candidates, std::greater{});
   };
 
-  for (int32_t position = 0; position < std::ssize(symbols); ++position) offer(position);
+  for (int32_t position = begin; position < end; ++position) offer(position);
   while (!candidates.empty()) {
     std::ranges::pop_heap(candidates, std::greater{});
     const auto rank = static_cast<int32_t>(candidates.back() >> 32);

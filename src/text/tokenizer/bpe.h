@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -51,12 +52,15 @@ class Bpe {
   // Where the pair is in merges_, or the empty slot where it would go.
   size_t slot_of(int32_t left, int32_t right) const;
   void split_into_symbols(std::string_view word, std::vector<Symbol>& symbols) const;
+  bool may_join(const Symbol& left, const Symbol& right) const;
   void merge_symbols(Scratch& scratch) const;
+  void merge_part(Scratch& scratch, int32_t begin, int32_t end) const;
 
   Vocabulary vocabulary_;
   BpeOptions options_;
   int32_t unknown_id_ = none;
   std::vector<Merge> merges_;           // open addressing: a power of two in size, at most half full
+  std::bitset<256 * 256> joints_;       // the last byte of a merge's left token, with the first byte of its right one
   std::vector<int32_t> character_ids_;  // by code point, up to the highest that is a token
   std::array<int32_t, 256> byte_ids_{};
 };
