@@ -162,6 +162,13 @@ __device__ inline T reduce_lanes(T value, int lanes, Combine combine) {
   return value;
 }
 
+// Of floats that are not negative, whose bits are in the same order.
+struct MaxMagnitude {};
+
+__device__ inline float reduce_lanes(float value, int /*a whole warp's*/, MaxMagnitude) {
+  return __uint_as_float(__reduce_max_sync(0xffffffff, __float_as_uint(value)));
+}
+
 // Over the block, in a fixed order; every thread gets the result. Zero must be `combine`'s identity.
 template <class T, class Combine>
 __device__ inline T reduce_block(T value, Combine combine) {
@@ -178,7 +185,7 @@ __device__ inline T reduce_block(T value, Combine combine) {
 // greatest magnitude that this thread holds.
 __device__ inline float scale_row(const QuantizedRows& quantized, int row, float largest, bool real = true) {
   if (quantized.fixed_scale != 0) return fast_reciprocal(quantized.fixed_scale);
-  const float scale = symmetric_scale(reduce_block(largest, Max{}), quantized.codes.dtype == DType::fp8);
+  const float scale = symmetric_scale(reduce_block(largest, MaxMagnitude{}), quantized.codes.dtype == DType::fp8);
   if (real && threadIdx.x == 0) quantized.scales[row] = scale;
   return fast_reciprocal(scale);
 }

@@ -34,8 +34,9 @@ struct GemmLaunch {
   int num_sms = 0;
   cudaStream_t stream = nullptr;
   bool overlap = false;
-  // While the kernel before runs, the chip fetches no more weights than this in a cycle; 0 is no limit. Asking for more
-  // than memory can give builds queues, in which each of that kernel's accesses waits for microseconds.
+  // Until its first inputs are in, the chip fetches no more weights than this in a cycle; 0 is no limit. Asking for
+  // more than memory can give builds queues, in which those inputs, and every access of the kernel before, wait for
+  // microseconds.
   float early_bytes_per_cycle = 0;
 };
 
@@ -73,7 +74,6 @@ class HopperGemm {
     Store stores[num_consumers];
     Ring<num_stages> ring;
     Barrier parts_arrived;
-    Barrier previous_ended;
     ExpertTiles experts;
   };
 
@@ -115,7 +115,6 @@ class HopperGemm {
       if (elect_one()) {
         shared.ring.init(consumer_threads / warp_threads * config.multicast);
         shared.parts_arrived.init(1);
-        shared.previous_ended.init(1);
         publish_barriers();
       }
       __syncwarp();
@@ -199,7 +198,7 @@ class HopperGemm {
 
   // This warp announces the input's bytes too.
   __device__ static void load_weights(const Parameters& p, Shared& shared, bool experts) {
-    const Reuse reuse = p.order.num_rows == 1 ? Reuse::once : Reuse::normal;
+    const Reuse reuse = p.order.num_rows <= 2 ? Reuse::once : Reuse::normal;
     const Range range = steps(p);
     const int block_bytes = BlockFormat{Product::kind, p.problem.blocks.format.scales_per_row}.bytes();
     Cursor<num_stages> cursor;
@@ -222,8 +221,9 @@ class HopperGemm {
           next_blocks[i] += block_bytes;
         }
         due += p.early_step_cycles;
-        while (is_early && static_cast<int32_t>(due - static_cast<uint32_t>(clock())) > 0) {
-          is_early = !shared.previous_ended.has_ended(0);
+        while (is_early) {
+          is_early = !shared.ring.full(0).has_ended(0);
+          if (static_cast<int32_t>(static_cast<uint32_t>(clock()) - due) >= 0) break;
         }
       }
     });
@@ -232,12 +232,9 @@ class HopperGemm {
   __device__ static void load_inputs(const Parameters& p, Shared& shared, bool experts) {
     const Range range = steps(p);
     Cursor<num_stages> cursor;
-    bool is_first = true;
     for_each_tile(p, shared, experts, [&](const GemmTile& tile) {
       const bool is_edge = rows_to_load(p, tile) < config.rows;
       wait_for_previous_kernel();
-      if (is_first) shared.previous_ended.arrive();
-      is_first = false;
 #pragma unroll 1
       for (int step = range.begin; step < range.end; ++step) {
         const int stage = shared.ring.wait_until_free(cursor);
@@ -377,7 +374,8 @@ cudaError_t HopperGemm<config, Product, Epilogue>::run(const GemmProblem& proble
                                                : balanced_workers(p.order.size(), how.num_sms / config.multicast);
   if (how.overlap && how.early_bytes_per_cycle > 0) {
     const int num_blocks = std::min(num_workers * config.multicast * how.num_splits, how.num_sms);
-    p.early_step_cycles = num_blocks * num_consumers * blocks.format.bytes() / how.early_bytes_per_cycle;
+    const int num_sharing = has_experts ? 1 : std::min(p.order.num_rows, p.order.band_rows);
+    p.early_step_cycles = num_blocks / num_sharing * num_consumers * blocks.format.bytes() / how.early_bytes_per_cycle;
   }
   return launch(hopper_gemm<HopperGemm>,
                 {.grid = dim3(num_workers * config.multicast, how.num_splits),
