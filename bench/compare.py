@@ -17,6 +17,10 @@ from typing import Any
 BENCH = Path(__file__).resolve().parent
 LLAMA_8B_LINEARS = {"qkv": (6144, 4096), "out": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 LLAMA_8B_HEADS = (32, 8, 128)
+STEP_SHAPES = [BENCH / "shapes/llama-3.1-8b", BENCH / "shapes/llama-3.2-1b"]
+STEP_MODES = {"bf16": [], "fp8": ["--quantize=fp8"]}
+DECODE_LOADS = [(1, 128), (8, 128), (64, 128), (256, 128), (64, 2048)]  # batch, prompt length
+PREFILL_LOADS = [(1, 128), (1, 2048), (64, 128)]
 DECODES = [(64, 1, 2048), (1, 1, 32768)]
 # The type in which cuBLAS runs beside each of our modes.
 GEMM_PEERS = {
@@ -79,19 +83,19 @@ def step_rows(build: Path, shape: Path, mode: str) -> Iterable[Row]:
     from library_step import Llama
 
     library = Llama(read_shape(shape), torch_dtype(mode))
-    flags = ["--device=cuda"] + ([] if mode == "bf16" else ["--quantize", mode])
+    flags = ["--device=cuda", *STEP_MODES[mode]]
 
     def library_ms(batch: int, new: int, context: int) -> float:
         milliseconds = library.seconds(batch, new, context) * 1e3
         torch.cuda.empty_cache()
         return milliseconds
 
-    for batch, length in ((1, 128), (8, 128), (64, 128), (256, 128), (64, 2048)):
+    for batch, length in DECODE_LOADS:
         context = length + 64  # the mean over 128 new tokens
         theirs = library_ms(batch, 1, context)
         [ours] = tessera_bench(build, shape, str(batch), (length, 128), *flags)
         yield f"Decode, batch {batch}, context {context:,}", theirs, ours["decode_step_ms"]
-    for batch, length in ((1, 128), (1, 2048), (64, 128)):
+    for batch, length in PREFILL_LOADS:
         theirs = library_ms(batch, length, length)
         runs = tessera_bench(build, shape, ",".join([str(batch)] * 5), (length, 1), *flags)
         yield f"Prefill, {batch} × {length:,}", theirs, statistics.median(run["first_token_ms"] for run in runs)
@@ -154,7 +158,6 @@ def main() -> None:
     parser.add_argument("--mode", choices=GEMM_PEERS, action="append", help="repeatable; steps run in bf16 and fp8")
     parser.add_argument("--llama-cpp", type=Path, help="run compare_cpu.py instead, with the same arguments")
     options = parser.parse_known_args()[0]
-    large, small = BENCH / "shapes/llama-3.1-8b", BENCH / "shapes/llama-3.2-1b"
 
     if options.llama_cpp:
         from compare_cpu import main as compare_on_cpu
@@ -172,7 +175,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {bandwidth / 1e12:.2f} TB/s read")
     parts, modes = options.only or ["steps", "gemm", "attention"], options.mode or list(GEMM_PEERS)
     if "steps" in parts:
-        for shape, mode in itertools.product(options.shape or [large, small], ("bf16", "fp8")):
+        for shape, mode in itertools.product(options.shape or STEP_SHAPES, STEP_MODES):
             if mode in modes:
                 print_table(f"{shape.name}, {mode}, ms", "Library step", step_rows(options.build, shape, mode))
     if "gemm" in parts:

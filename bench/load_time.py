@@ -58,17 +58,22 @@ def first_token_seconds(command: list[str]) -> float:
     return seconds
 
 
+def start_seconds(build: Path, shape: Path, flags: list[str]) -> tuple[float, float]:
+    """Of the read and copy, and until Tessera's first token: medians of three."""
+    with tempfile.TemporaryDirectory() as name:
+        write_checkpoint(shape, Path(name))
+        torch.cuda.empty_cache()
+        command = [str(build / "tessera"), "batch", name, "-", "--device=cuda", *flags]
+        copies, starts = zip(*((copy_seconds(Path(name)), first_token_seconds(command)) for _ in range(3)), strict=True)
+    return statistics.median(copies), statistics.median(starts)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--shape", type=Path, default=BENCH / "shapes/llama-3.1-8b")
     parser.add_argument("--build", type=Path, default=BENCH.parent / "build", help="holds tessera")
     options, flags = parser.parse_known_args()
-    with tempfile.TemporaryDirectory() as name:
-        write_checkpoint(options.shape, Path(name))
-        torch.cuda.empty_cache()
-        command = [str(options.build / "tessera"), "batch", name, "-", "--device=cuda", *flags]
-        runs = [(copy_seconds(Path(name)), first_token_seconds(command)) for _ in range(3)]
-    copy, first_token = (statistics.median(times) for times in zip(*runs, strict=True))
+    copy, first_token = start_seconds(options.build, options.shape, flags)
     print(json.dumps({"read_and_copy_s": round(copy, 2), "first_token_s": round(first_token, 2)}))
 
 

@@ -7,10 +7,11 @@ Those systems are not run here. Each row is for the card that its figure was pub
 import argparse
 import json
 import subprocess
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from compare import BENCH, json_lines
+from compare import BENCH, Row, json_lines
 
 FP8 = "--quantize fp8 --kv-dtype fp8"
 ROOMY = "--memory-fraction 0.99"
@@ -25,6 +26,13 @@ class Workload:
     shape: str
     flags: str
     metric: str = "output_tokens_per_s"
+
+    def ratio(self, ours: float) -> float:
+        return self.figure / ours if self.metric.endswith("_ms") else ours / self.figure
+
+    def cells(self, ours: float) -> list[str]:
+        digits = 1 if self.metric.endswith("_ms") else 0
+        return [self.name, self.card, self.peer, f"{self.figure:,}", f"{ours:,.{digits}f}", f"{self.ratio(ours):.2f}"]
 
 
 def full_batch(size: int) -> str:
@@ -43,7 +51,7 @@ WORKLOADS = [
     ),
     Workload("GPT-J 6B FP8, batch 64", "H100", "TensorRT-LLM 0.5", 10907, "gpt-j-6b", f"{FP8} --batch 64"),
     Workload(
-        "The same, first token in ms",
+        "GPT-J 6B FP8, batch 64, first token in ms",
         "H100",
         "TensorRT-LLM 0.5",
         102,
@@ -70,7 +78,7 @@ WORKLOADS = [
         f"{FP8} {full_batch(2048)} --requests 4096",
     ),
     Workload(
-        "The same, 1,000/1,000",
+        "Llama 3.1 8B FP8, in flight, 1,000/1,000",
         "H100",
         "TensorRT-LLM 1.0",
         15220,
@@ -78,7 +86,7 @@ WORKLOADS = [
         f"{FP8} {full_batch(512)} --input-len 1000 --output-len 1000",
     ),
     Workload(
-        "The same, 2,048/128",
+        "Llama 3.1 8B FP8, in flight, 2,048/128",
         "H100",
         "TensorRT-LLM 1.0",
         3450,
@@ -100,25 +108,34 @@ WORKLOADS = [
 ]
 
 
+def card() -> str:
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    name = subprocess.run(query, capture_output=True, text=True, check=True).stdout.splitlines()[0]
+    for each in WORKLOADS:
+        if each.card in name:
+            return each.card
+    raise SystemExit(f"error: the published figures are for an H100 or an H200, but this is {json.dumps(name)}")
+
+
+def measure(build: Path, workload: Workload) -> float:
+    shape = BENCH / "shapes" / workload.shape
+    [run] = json_lines(build / "tessera", "bench", shape, "--random-weights", "--json", *workload.flags.split())
+    return float(run[workload.metric])
+
+
+def rows(build: Path, card: str) -> Iterator[Row]:
+    return ((each.name, each.figure, measure(build, each)) for each in WORKLOADS if each.card == card)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=BENCH.parent / "build", help="holds tessera")
     options = parser.parse_args()
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    card = subprocess.run(query, capture_output=True, text=True, check=True).stdout.splitlines()[0]
-    workloads = [each for each in WORKLOADS if each.card in card]
-    if not workloads:
-        raise SystemExit(f"error: the published figures are for an H100 or an H200, but this is {json.dumps(card)}")
-
-    print(f"| {card} | Published by | Theirs | Tessera | Ratio | Flags |\n|---|---|--:|--:|--:|---|")
-    for each in workloads:
-        shape = BENCH / "shapes" / each.shape
-        [run] = json_lines(options.build / "tessera", "bench", shape, "--random-weights", "--json", *each.flags.split())
-        ours = run[each.metric]
-        ratio = each.figure / ours if each.metric.endswith("_ms") else ours / each.figure
-        digits = 1 if each.metric.endswith("_ms") else 0
-        cells = (each.name, each.peer, f"{each.figure:,}", f"{ours:,.{digits}f}", f"{ratio:.2f}", f"`{each.flags}`")
-        print(f"| {' | '.join(cells)} |", flush=True)
+    own = card()
+    print("| Workload | Card | Published by | Theirs | Tessera | Ratio | Flags |\n|---|---|---|--:|--:|--:|---|")
+    for each in WORKLOADS:
+        if each.card == own:
+            print(f"| {' | '.join(each.cells(measure(options.build, each)))} | `{each.flags}` |", flush=True)
 
 
 if __name__ == "__main__":
