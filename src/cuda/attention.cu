@@ -22,16 +22,6 @@ void attend(Queue& queue, const Attention& op, const AttentionWork& work, const 
 
 }  // namespace
 
-void encode_cache_maps(const Attention& op, CUtensorMap& granules, CUtensorMap& strips) {
-  const int32_t size = op.heads.size;
-  const int64_t num_rows = kv_row(op.cache.num_pages, 0, op.heads.num_kv, op.batch.page_size);
-  const auto encode = [&](CUtensorMap& map, int32_t box_rows) {
-    check(encode_tensor_map(map, matrix_shape(op.cache.data, num_rows, size, size, box_rows, 64)),
-          "computing attention");
-  };
-  encode(granules, key_granule), encode(strips, strip_keys);
-}
-
 void attention(Queue& queue, const Attention& op, const AttentionWork& work) { attend(queue, op, work, nullptr); }
 
 void store_and_attend(Queue& queue, const RopeStore& store, const Attention& op, const AttentionWork& work) {

@@ -54,7 +54,8 @@ struct CodesCache {
     return p.strips.strip(page, task.kv_head, key % p.strips.page_size, false);
   }
 
-  __device__ static void load(const Parameters& p, Granule& to, int64_t first_byte, int num_strips, Barrier& full) {
+  __device__ static void load(const Parameters& p, Granule& to, int64_t first_byte, int num_strips, int /*num_stored*/,
+                              Barrier& full) {
     bulk_load(to.bytes, static_cast<const std::byte*>(p.op.cache.data) + first_byte, 2 * num_strips * strip_bytes(p),
               full, Reuse::once);
   }
@@ -176,7 +177,8 @@ struct CodesCache {
   // One warp's work on a task.
   class Reader {
    public:
-    __device__ Reader(const Parameters&, const Queries& staged) : staged_(staged), query_scale_(staged.scale) {
+    __device__ Reader(const Parameters&, const AttentionTask&, const Queries& staged)
+        : staged_(staged), query_scale_(staged.scale) {
 #pragma unroll
       for (int tile = 0; tile < num_held; ++tile) held_[tile] = staged.tiles[tile][threadIdx.x % warp_threads];
       if (is_fp8) gain_.admit(1);

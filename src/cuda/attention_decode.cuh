@@ -51,11 +51,12 @@ struct DecodeAttention {
 #pragma unroll 1
         for (int turn = 0, key = first; turn < warp_threads && key < task.end_key; ++turn, key += key_granule) {
           const auto place = __shfl_sync(0xffffffff, own_place, turn);
-          const int num_strips = ceil_div(min(key_granule, task.end_key - key), strip_keys);
+          const int num_keys = min(key_granule, task.end_key - key), num_strips = ceil_div(num_keys, strip_keys);
+          const int num_stored = Cache::stores_keys(p) ? min(num_keys, task.num_old_keys - key) : num_keys;
           if (!Cache::stores_keys(p)) task.wait_for_keys(key + key_granule);
           if (Cursor<num_stages> own = cursor; elect_one()) {
             const int stage = shared.ring.acquire(own, 2 * num_strips * Cache::strip_bytes(p));
-            Cache::load(p, shared.stages[stage], place, num_strips, shared.ring.full(stage));
+            Cache::load(p, shared.stages[stage], place, num_strips, num_stored, shared.ring.full(stage));
           }
           cursor.advance();
           __syncwarp();
@@ -80,7 +81,7 @@ struct DecodeAttention {
     Cursor<num_stages> cursor;
     for_each_task<true>(p, [&](const AttentionTask& task) {
       const int queries = shared.query_ring.receive(query_cursor);
-      typename Cache::Reader reader(p, shared.queries[queries]);
+      typename Cache::Reader reader(p, task, shared.queries[queries]);
 
       Output output{};
       OnlineSoftmax softmax(p.scale);
@@ -119,29 +120,10 @@ struct DecodeAttention {
         sync_threads(1, warpgroup_threads);
 #pragma unroll 1
         for (int piece = threadIdx.x; piece < num_rows * head_size / 4; piece += warpgroup_threads) {
-          join_piece(p, results, task, first_row, piece * 4 / head_size, piece * 4 % head_size);
+          const int row = piece * 4 / head_size, column = piece * 4 % head_size;
+          join_piece<head_size>(p, task, results.outputs, results.log2_weights, row, first_row + row, column);
         }
       }
-    }
-  }
-
-  __device__ static void join_piece(const Parameters& p, const Results& results, const AttentionTask& task,
-                                    int first_row, int row, int column) {
-    float weights[strip_warps];
-    float4 parts[strip_warps];
-#pragma unroll
-    for (int i = 0; i < strip_warps; ++i) {
-      weights[i] = results.log2_weights[i][row];
-      parts[i] = *reinterpret_cast<const float4*>(results.outputs[i][row] + column);
-    }
-    Blend blend;
-    blend.add(weights, parts);
-    if (task.num_splits == 1) {
-      store_output(p, task, first_row + row, column, blend.output());
-    } else {
-      const int at = partial_row(p, task, task.split, first_row + row);
-      if (column == 0) p.work.partial_weights[at] = blend.log2_weight();
-      blend.output().store(p.work.partial_outputs + at * head_size + column);
     }
   }
 };

@@ -281,13 +281,18 @@ void enqueue_flash_kernel(Queue& queue, const AttentionParameters& p) {
   const char* doing = "computing attention";
   const Attention& op = p.op;
   const int32_t size = op.heads.size;
+  // Boxes that reach past a head's size, or lie before the cache, are filled with zeros.
   FlashMaps maps{};
   check(encode_tensor_map(maps.queries, {op.qkv.data,
                                          {size, op.heads.num_query, op.batch.num_tokens},
                                          {size, op.qkv.stride},
                                          {64, p.tiling.heads, op.batch.single_tokens ? 1 : p.tiling.tokens}}),
         doing);
-  if (Kernel::num_wideners == 0) encode_cache_maps(op, maps.granules, maps.strips);
+  if (Kernel::num_wideners == 0) {
+    const int64_t num_rows = kv_row(op.cache.num_pages, 0, op.heads.num_kv, op.batch.page_size);
+    check(encode_tensor_map(maps.granules, matrix_shape(op.cache.data, num_rows, size, size, key_granule, 64)), doing);
+    check(encode_tensor_map(maps.strips, matrix_shape(op.cache.data, num_rows, size, size, strip_keys, 64)), doing);
+  }
   const int max_tasks = p.work.max_prefills(op.batch.num_tokens, op.batch.num_slices) * p.tiling.num_parts;
   const dim3 grid(std::min(max_tasks, p.work.prefill_blocks));
   enqueue(queue, doing, flash_attention_kernel<Kernel>,

@@ -32,6 +32,7 @@ struct HalvesCache {
   // the banks.
   struct alignas(16) Queries {
     T rows[warp_query_rows][head_size + 8];
+    T zeros[8];
   };
 
   __device__ static bool stores_keys(const Parameters& p) { return p.stores; }
@@ -41,16 +42,22 @@ struct HalvesCache {
     return kv_row(page, task.kv_head, p.op.heads.num_kv, p.op.batch.page_size) + key % p.op.batch.page_size;
   }
 
-  __device__ static void load(const Parameters& p, Granule& to, int first_row, int num_strips, Barrier& full) {
+  // Slots past those stored may hold NaNs, which a weight of 0 does not cancel. They are not read, and become zeros.
+  __device__ static void load(const Parameters& p, Granule& to, int first_row, int num_strips, int num_stored,
+                              Barrier& full) {
     const int to_values = p.op.heads.num_kv * p.op.batch.page_size;
-    const bool is_whole = num_strips == strip_warps;
+    const bool is_whole = num_stored == key_granule;
     const CUtensorMap& map = is_whole ? p.granules : p.strips;
 #pragma unroll 1
     for (int row = 0; row < (is_whole ? 1 : num_strips) * strip_keys; row += strip_keys) {
+      const int missing = max(row + strip_keys - num_stored, 0);
+      const auto at = [&](int panel, int from) {
+        return is_whole ? int3{panel * 64, from, 0} : int3{panel * 64, missing, from + strip_keys - missing};
+      };
 #pragma unroll
       for (int panel = 0; panel < head_size / 64; ++panel) {
-        tma_load(to.keys.box(row, panel), map, {panel * 64, first_row + row, 0}, full, Reuse::once);
-        tma_load(to.values.box(row, panel), map, {panel * 64, first_row + to_values + row, 0}, full, Reuse::once);
+        tma_load(to.keys.box(row, panel), map, at(panel, first_row + row), full, Reuse::once);
+        tma_load(to.values.box(row, panel), map, at(panel, first_row + to_values + row), full, Reuse::once);
       }
     }
   }
@@ -119,6 +126,7 @@ struct HalvesCache {
 #pragma unroll
       for (int i = 0; i < count; ++i) pieces[i].load(p, task, first + i * piece_rows, num_rows);
       if (first == 0) wait_for_room();
+      if (threadIdx.x % warp_threads == 0) *reinterpret_cast<uint4*>(to.zeros) = {};
 #pragma unroll
       for (Piece& piece : pieces) {
         piece.transform(p);
@@ -134,7 +142,13 @@ struct HalvesCache {
   // One warp's work on a task.
   class Reader {
    public:
-    __device__ Reader(const Parameters&, const Queries& staged) : staged_(staged) {}
+    __device__ Reader(const Parameters& p, const AttentionTask& task, const Queries& staged)
+        : staged_(staged),
+          query_row_(threadIdx.x % 16 < task.num_tokens * p.tiling.heads
+                         ? staged.rows[threadIdx.x % 16] + threadIdx.x / 16 % 2 * 8
+                         : staged.zeros),
+          query_step_(query_row_ == staged.zeros ? 0 : 16),
+          rows_left_(task.num_tokens * p.tiling.heads - threadIdx.x % warp_threads / 4) {}
 
     // `num_keys` counts from the strip to the task's end.
     template <class Edit>
@@ -144,9 +158,9 @@ struct HalvesCache {
         insert_fresh(p, granule, strip * strip_keys + num_keys - 1);
       Scores scores = score(granule.keys, strip * strip_keys);
       edit(scores);
-      softmax.weigh<0>(scores);
+      softmax.weigh<8>(scores);
       if (__any_sync(0xffffffff, softmax.has_new_maximum())) softmax.correct(output);
-      add_values(scores, granule.values, strip * strip_keys, num_keys, output);
+      add_values(scores, granule.values, strip * strip_keys, output);
     }
 
     __device__ float value_scale(const Parameters&) const { return 1; }
@@ -164,13 +178,19 @@ struct HalvesCache {
       __syncwarp();
     }
 
+    // Large batches run at the card's power limit, and zeros cost the tensor cores least.
+    __device__ void clear_unused_rows(uint32_t (&pairs)[4]) const {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = rows_left_ > i % 2 * 8 ? pairs[i] : 0;
+    }
+
     __device__ Scores score(Tile& keys, int first_row) const {
       const int lane = threadIdx.x % warp_threads;
       Scores sums[2] = {};  // two chains of dependent products for each eight keys
 #pragma unroll
       for (int tile = 0; tile < head_size / 16; ++tile) {
         uint32_t queries[4], pairs[4];
-        load_matrices(queries, staged_.rows[lane % 16] + 16 * tile + lane / 16 * 8);
+        load_matrices(queries, query_row_ + query_step_ * tile);
         load_matrices(pairs, keys.at(first_row + lane / 16 * 8 + lane % 8, 16 * tile + lane / 8 % 2 * 8));
         warp_product<T>(sums[tile % 2].values, queries, pairs[0], pairs[1]);
         warp_product<T>(sums[tile % 2].values + 4, queries, pairs[2], pairs[3]);
@@ -180,23 +200,24 @@ struct HalvesCache {
       return sums[0];
     }
 
-    // Unwritten values may be NaNs, which a weight of 0 does not cancel, so those from `num_keys` on are dropped.
-    __device__ static void add_values(const Scores& scores, Tile& values, int first_row, int num_keys, Output& output) {
+    __device__ void add_values(const Scores& scores, Tile& values, int first_row, Output& output) const {
       const int lane = threadIdx.x % warp_threads;
       RegisterTile<T, strip_keys> weights;
       weights.assign(scores);
-      const auto mask = [&](int token) { return token + 1 < num_keys ? ~0u : token < num_keys ? 0xffffu : 0; };
-      const uint32_t low = mask(lane % 4 * 2), high = mask(lane % 4 * 2 + 8);
+      clear_unused_rows(weights.pairs);
 #pragma unroll
       for (int tile = 0; tile < head_size / 16; ++tile) {
         uint32_t pairs[4];
         load_matrices_transposed(pairs, values.at(first_row + lane % 16, 16 * tile + lane / 16 * 8));
-        warp_product<T>(output.values + 8 * tile, weights.pairs, pairs[0] & low, pairs[1] & high);
-        warp_product<T>(output.values + 8 * tile + 4, weights.pairs, pairs[2] & low, pairs[3] & high);
+        warp_product<T>(output.values + 8 * tile, weights.pairs, pairs[0], pairs[1]);
+        warp_product<T>(output.values + 8 * tile + 4, weights.pairs, pairs[2], pairs[3]);
       }
     }
 
     const Queries& staged_;
+    const T* query_row_;
+    int query_step_;
+    int rows_left_;  // from this thread's first
   };
 
   __device__ static void store_row(const Output& output, int half, float* to) {
@@ -214,7 +235,17 @@ void enqueue_halves_decode(Queue& queue, const AttentionParameters& given, const
   const Attention& op = given.op;
   HalvesParameters p{given};
   if (store != nullptr) p = {given, true, store->angles, store->query_norm, store->key_norm};
-  encode_cache_maps(op, p.granules, p.strips);
+  const int32_t size = op.heads.size;
+  const int64_t num_rows = kv_row(op.cache.num_pages, 0, op.heads.num_kv, op.batch.page_size);
+  // Element (column, i, j) of `strips` is in the cache's row i + j - strip_keys. A box that begins at i > 0 runs past
+  // that dimension's end, so TMA reads only the first strip_keys - i rows.
+  const TensorMapShape strips{static_cast<const uint16_t*>(op.cache.data) - strip_keys * size,
+                              {size, strip_keys, num_rows + strip_keys},
+                              {size, size},
+                              {64, strip_keys, 1}};
+  check(encode_tensor_map(p.strips, strips), "computing attention");
+  check(encode_tensor_map(p.granules, matrix_shape(op.cache.data, num_rows, size, size, key_granule, 64)),
+        "computing attention");
   with_half(op.qkv.dtype, [&]<class T> {
     with_head_size(op.heads, [&]<int size> { enqueue_decode<HalvesCache<T, size>>(queue, p); });
   });

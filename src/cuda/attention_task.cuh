@@ -1,8 +1,6 @@
 // What the attention kernels share: which queries a block takes, which keys they see, and where their results go.
 #pragma once
 
-#include <cuda.h>
-
 #include "cuda/online_softmax.cuh"
 
 namespace tessera::cuda {
@@ -45,9 +43,6 @@ void enqueue_flash_attention(Queue& queue, const AttentionParameters& p);
 // With a `store`, it does that operation's work first.
 void enqueue_halves_decode(Queue& queue, const AttentionParameters& p, const RopeStore* store);
 void enqueue_codes_decode(Queue& queue, const AttentionParameters& p);
-
-// Of a 16-bit cache. Boxes that reach past a head's size, or lie before the cache, are filled with zeros.
-void encode_cache_maps(const Attention& op, CUtensorMap& granules, CUtensorMap& strips);
 
 // Calls `function.operator()<size>()` with the size that the kernels run these heads as.
 template <class Function>
@@ -227,6 +222,30 @@ class Blend {
 // The place of a tile's row, from one of a task's splits, among the work's partial outputs and weights.
 __device__ inline int partial_row(const AttentionParameters& p, const AttentionTask& task, int split, int row) {
   return ((task.first_partial + split) * p.tiling.num_parts + task.part) * p.tiling.tokens * p.tiling.heads + row;
+}
+
+// Joins the warps' results for four elements, and stores them as the output or, in a split task, as a part of it. They
+// are `row` of the arrays, and `tile_row` of the tile.
+template <int head_size, int warps, int rows, int stride>
+__device__ inline void join_piece(const AttentionParameters& p, const AttentionTask& task,
+                                  const float (&outputs)[warps][rows][stride], const float (&log2_weights)[warps][rows],
+                                  int row, int tile_row, int column) {
+  float weights[warps];
+  float4 parts[warps];
+#pragma unroll
+  for (int i = 0; i < warps; ++i) {
+    weights[i] = log2_weights[i][row];
+    parts[i] = *reinterpret_cast<const float4*>(outputs[i][row] + column);
+  }
+  Blend blend;
+  blend.add(weights, parts);
+  if (task.num_splits == 1) {
+    store_output(p, task, tile_row, column, blend.output());
+  } else {
+    const int at = partial_row(p, task, task.split, tile_row);
+    if (column == 0) p.work.partial_weights[at] = blend.log2_weight();
+    blend.output().store(p.work.partial_outputs + at * head_size + column);
+  }
 }
 
 // The block's first warpgroup calls this once it has written a split's partial rows. Whichever block finishes a tile's

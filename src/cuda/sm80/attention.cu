@@ -106,22 +106,7 @@ struct WarpAttention {
       const int tile_row = warp * warp_query_rows + 8 * half + row;
       if (tile_row >= task.num_tokens * p.tiling.heads) return;
       if constexpr (decode) {
-        float weights[warps];
-        float4 parts[warps];
-#pragma unroll
-        for (int i = 0; i < warps; ++i) {
-          weights[i] = results.log2_weights[i][row];
-          parts[i] = *reinterpret_cast<const float4*>(&results.outputs[i][row][column]);
-        }
-        Blend blend;
-        blend.add(weights, parts);
-        if (task.num_splits == 1) {
-          store_output(p, task, tile_row, column, blend.output());
-        } else {
-          const int at = partial_row(p, task, task.split, tile_row);
-          if (column == 0) p.work.partial_weights[at] = blend.log2_weight();
-          blend.output().store(p.work.partial_outputs + at * head_size + column);
-        }
+        join_piece<head_size>(p, task, results.outputs, results.log2_weights, row, tile_row, column);
       } else {
         store_output(p, task, tile_row, column, Four::load(&results.outputs[warp][row][column]));
       }
