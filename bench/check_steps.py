@@ -20,6 +20,12 @@ from compare import BENCH, DECODE_LOADS, PREFILL_LOADS, STEP_MODES, STEP_SHAPES
 NEW_TOKENS = 96
 CHECKED_SEQUENCES = 4  # of a batch
 MOST_ERROR = 1.5
+STEP_LOADS = sorted({*DECODE_LOADS, *PREFILL_LOADS})
+# The flags, and the batches and prompt lengths, of each mode. The last is that of most published figures.
+MODES = {
+    **{mode: (flags, STEP_LOADS) for mode, flags in STEP_MODES.items()},
+    "fp8 cache": (["--quantize=fp8", "--kv-dtype=fp8", "--max-batch=1024"], [(1024, 128), (64, 2048)]),
+}
 
 
 def through_fp8(x: torch.Tensor) -> torch.Tensor:
@@ -27,12 +33,14 @@ def through_fp8(x: torch.Tensor) -> torch.Tensor:
     return ((x / scale).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
 
 
-def rounded_to_fp8(model: Any) -> Any:
+def rounded_to_fp8(model: Any, cache_too: bool) -> Any:
     model = copy.deepcopy(model)
-    for module in model.model.layers.modules():
+    for name, module in model.model.layers.named_modules():
         if isinstance(module, torch.nn.Linear):
             module.weight.data = through_fp8(module.weight.data)
             module.register_forward_pre_hook(lambda _, inputs: through_fp8(inputs[0]))
+        if cache_too and name.endswith(("k_proj", "v_proj")):
+            module.register_forward_hook(lambda _, __, out: out.to(torch.float8_e4m3fn).to(out.dtype))
     return model
 
 
@@ -68,11 +76,11 @@ def worst_error(build: Path, shape: Path, device: str) -> float:
     errors = []
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        for mode, flags in STEP_MODES.items():
-            peer = rounded_to_fp8(model) if mode == "fp8" else model
-            command = [str(build / "tessera"), "batch", folder, "-", f"--device={device}", "--kv-tokens=140000", *flags]
+        for mode, (flags, loads) in MODES.items():
+            peer = model if mode == "bf16" else rounded_to_fp8(model, cache_too=mode == "fp8 cache")
+            command = [str(build / "tessera"), "batch", folder, "-", f"--device={device}", "--kv-tokens=270000", *flags]
             with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as engine:
-                for batch, length in sorted({*DECODE_LOADS, *PREFILL_LOADS}):
+                for batch, length in loads:
                     prompts = torch.randint(config.vocab_size, (batch, length))
                     answers, ours = sample(engine, prompts)
                     checked = torch.linspace(0, batch - 1, min(batch, CHECKED_SEQUENCES)).long()

@@ -91,7 +91,7 @@ WORKLOADS = [
         "TensorRT-LLM 1.0",
         3450,
         "llama-3.1-8b",
-        f"{FP8} {full_batch(256)} --input-len 2048",
+        f"{FP8} {full_batch(256)} --input-len 2048 --requests 512",
     ),
     Workload(
         "Llama 2 13B FP8, batch 1,024", "H200", "TensorRT-LLM 0.5", 11819, "llama-2-13b", f"{FP8} {full_batch(1024)}"

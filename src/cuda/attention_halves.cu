@@ -28,11 +28,10 @@ struct HalvesCache {
   struct Granule {
     Tile keys, values;
   };
-  // The task's queries, then its new key and value, whose scores nobody reads. The padding spreads ldmatrix's rows over
-  // the banks.
+  // The task's queries, then its new key and value. The padding spreads ldmatrix's rows over the banks.
   struct alignas(16) Queries {
     T rows[warp_query_rows][head_size + 8];
-    T zeros[8];
+    T zeros[8];  // read in place of the tile's rows that hold no query
   };
 
   __device__ static bool stores_keys(const Parameters& p) { return p.stores; }
@@ -50,9 +49,10 @@ struct HalvesCache {
     const CUtensorMap& map = is_whole ? p.granules : p.strips;
 #pragma unroll 1
     for (int row = 0; row < (is_whole ? 1 : num_strips) * strip_keys; row += strip_keys) {
-      const int missing = max(row + strip_keys - num_stored, 0);
+      // The cache's very first strip cannot be cut short, but it holds keys, whose scores are masked.
       const auto at = [&](int panel, int from) {
-        return is_whole ? int3{panel * 64, from, 0} : int3{panel * 64, missing, from + strip_keys - missing};
+        const int missing = min(max(row + strip_keys - num_stored, 0), from);
+        return is_whole ? int3{panel * 64, from, 0} : int3{panel * 64, missing, from - missing};
       };
 #pragma unroll
       for (int panel = 0; panel < head_size / 64; ++panel) {
@@ -237,12 +237,9 @@ void enqueue_halves_decode(Queue& queue, const AttentionParameters& given, const
   if (store != nullptr) p = {given, true, store->angles, store->query_norm, store->key_norm};
   const int32_t size = op.heads.size;
   const int64_t num_rows = kv_row(op.cache.num_pages, 0, op.heads.num_kv, op.batch.page_size);
-  // Element (column, i, j) of `strips` is in the cache's row i + j - strip_keys. A box that begins at i > 0 runs past
+  // Element (column, i, j) of `strips` is in the cache's row i + j. A box that begins at i > 0 runs past
   // that dimension's end, so TMA reads only the first strip_keys - i rows.
-  const TensorMapShape strips{static_cast<const uint16_t*>(op.cache.data) - strip_keys * size,
-                              {size, strip_keys, num_rows + strip_keys},
-                              {size, size},
-                              {64, strip_keys, 1}};
+  const TensorMapShape strips{op.cache.data, {size, strip_keys, num_rows}, {size, size}, {64, strip_keys, 1}};
   check(encode_tensor_map(p.strips, strips), "computing attention");
   check(encode_tensor_map(p.granules, matrix_shape(op.cache.data, num_rows, size, size, key_granule, 64)),
         "computing attention");

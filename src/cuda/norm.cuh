@@ -20,7 +20,8 @@ constexpr NormBlock norm_block(int width) {
   return {pieces, round_up(ceil_div(num_fours, pieces), 32)};
 }
 
-// Waits for the kernel before, once it has read its gains.
+// Waits for the kernel before, once it has read its gains. A rehearsal follows `gather` earlier than that, so only
+// `prepare` or a copy may have written it.
 template <class T, int pieces, bool rehearses = false>
 __device__ __forceinline__ void add_norm_row(const AddNorm& op, int out_row) {
   const int width = op.out.num_columns;

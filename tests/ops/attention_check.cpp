@@ -62,12 +62,12 @@ class AttentionCheck {
     const Attention op = attend(stored);
     const Result out = result_of(op);
     ASSERT_NO_FATAL_FAILURE(check_output(qkv, out));
+    if (c_.single_tokens) check_in_one_operation(stored, out);
     for (const int32_t page : free_pages_) {
       ASSERT_TRUE(device_.is_poison(page_data(page), page_bytes_))
           << "page " << page << " is nobody's, but was written";
     }
     ASSERT_TRUE(result_of(attend(stored)).same_bits(out)) << "on the second run";
-    if (c_.single_tokens) check_in_one_operation(stored, out);
     if (c_.deterministic) check_pieces(device_.read(op.out));
   }
 

@@ -111,6 +111,11 @@ TEST_P(Ops, AttentionSlopesScoresAfterCappingThem) {
   check_attention(device(), {.heads = {3, 1, 64}, .sequences = {{1100, 2}, {0, 9}}, .soft_cap = 3, .slopes = true});
 }
 
+TEST_P(Ops, AttentionDecodesWithEveryOption) {
+  check_decode(device(),
+               {.heads = {3, 1, 64}, .sequences = {{1300}, {9}}, .window = 700, .soft_cap = 3, .slopes = true});
+}
+
 TEST_P(Ops, AttentionLetsEveryQuerySeeAPrefix) {
   check_attention(device(), {{4, 1, 64}, {{0, 150, 140}, {0, 20, 20}, {0, 7, 1}, {30, 5, 30}, {90, 1, 40}, {0, 9}}});
 }
@@ -175,6 +180,7 @@ TEST_P(Ops, AttentionQuantizesItsOutput) {
     check_attention(
         device(),
         {.heads = {2, 1, 80}, .sequences = {{520}, {0, 9}, {5}}, .padding = 2, .kv_dtype = kv_dtype, .copy = copy});
+    check_attention(device(), {.heads = {2, 1, 64}, .sequences = {{70}, {5}}, .single_tokens = true, .copy = copy});
   }
 }
 
