@@ -1,7 +1,7 @@
-// The engine's GEMM for sm_80, on the weight blocks, terms and epilogue of Hopper's. A block multiplies two bands of
-// weights by 16 input rows, or by 64 for each of its warpgroups. There is one kernel for each of those heights: the
-// kind of weight chooses only the inner loop. Where tiles are too few to occupy the chip their depth is split, and the
-// block that ends last adds the parts in a fixed order.
+// The engine's GEMM for sm_80, on the weight blocks, terms and epilogue of Hopper's. Each warpgroup multiplies two
+// bands of weights by the block's 16, 64 or 128 input rows. There is one kernel for each of those heights: the kind of
+// weight chooses only the inner loop. Where tiles are too few to occupy the chip their depth is split, and the block
+// that ends last adds the parts in a fixed order.
 #include <algorithm>
 #include <type_traits>
 
@@ -11,9 +11,13 @@
 namespace tessera::cuda {
 namespace {
 
-constexpr int tile_bands = 2;
-constexpr int short_rows = 16, tall_rows = 64;  // of a warpgroup
+constexpr int own_bands = 2;  // of a warpgroup
+constexpr int short_rows = 16, middle_rows = 64, tall_rows = 128;
 constexpr int max_splits = 16;
+
+constexpr int num_warpgroups(int rows) { return rows == tall_rows ? 2 : 1; }
+constexpr int block_threads(int rows) { return num_warpgroups(rows) * warpgroup_threads; }
+constexpr int block_bands(int rows) { return num_warpgroups(rows) * own_bands; }
 
 // Being constexpr, these two serve the host and the device.
 template <Half T, class Function>
@@ -39,19 +43,16 @@ struct Header {
 
 template <class Piece, int rows>
 struct Stages {
-  using Input = uint4[rows * 8];
+  struct alignas(128) Stage {
+    uint4 inputs[rows * 8];
+    Piece pieces[num_warpgroups(rows)][own_bands];
+  };
   // A short tile is bound by memory, and keeps 24 KB or more of weights on their way.
   static constexpr int count =
-      rows == short_rows ? std::max<int>(3, 47 * 1024 / (tile_bands * sizeof(Piece) + sizeof(Input))) : 3;
+      rows == short_rows ? std::max<int>(3, 47 * 1024 / sizeof(Stage)) : std::min<int>(3, 96 * 1024 / sizeof(Stage));
 
   Header header;
-  alignas(128) Piece pieces[count][tile_bands];
-  alignas(
-      128) Input inputs[rows == short_rows ? 1 : 2][count];  // for each warpgroup; a block has room only for its own
-
-  static constexpr int bytes(int num_warpgroups) {
-    return offsetof(Stages, inputs) + num_warpgroups * sizeof inputs[0];
-  }
+  Stage stages[count];
 };
 
 __device__ int band_of(const GemmProblem& problem, const GemmTile& tile, int index) {
@@ -61,39 +62,42 @@ __device__ int band_of(const GemmProblem& problem, const GemmTile& tile, int ind
 
 // `tile` is the warpgroup's. Input rows past its end are not fetched: they reach only sums that are not stored.
 template <class Piece, int rows>
-__device__ void multiply(const GemmProblem& problem, const GemmTile& tile, Accumulator<rows> (&out)[tile_bands]) {
+__device__ void multiply(const GemmProblem& problem, const GemmTile& tile, Accumulator<rows> (&out)[own_bands]) {
   using Shared = Stages<Piece, rows>;
   using T = typename Piece::Input;
   static_assert(sizeof(Shared) <= sm80_shared_bytes);
   Shared& shared = dynamic_shared<Shared>();
-  const unsigned thread = thread_in_warpgroup(), group = rows == short_rows ? 0 : threadIdx.x / warpgroup_threads;
-  const bool is_alone = rows == short_rows || blockDim.x == warpgroup_threads;
+  const unsigned group = num_warpgroups(rows) == 1 ? 0 : threadIdx.x / warpgroup_threads;
   const BlockFormat format = problem.blocks.format;
   const int block_bytes = format.bytes(), depth_bytes = problem.depth * sizeof(T);
 
   const char* band =
-      static_cast<const char*>(problem.weight) + problem.blocks.block_offset_bytes(band_of(problem, tile, group), 0);
+      static_cast<const char*>(problem.weight) + problem.blocks.block_offset_bytes(band_of(problem, tile, 0), 0);
   const int band_bytes =
       (band_of(problem, tile, 1) - band_of(problem, tile, 0)) * problem.blocks.num_steps * block_bytes;
-  const int own_row = tile.origin.row + thread / 8, own_byte = thread % 8 * 16;
+  const int own_row = tile.origin.row + threadIdx.x / 8, own_byte = threadIdx.x % 8 * 16;
   const int64_t row_bytes = problem.in_stride * sizeof(T);
   const char* in = static_cast<const char*>(problem.in) + own_row * row_bytes + own_byte;
   const auto fetch = [&](unsigned step, int stage) {
     const char* block = band + step / Piece::per_block * block_bytes;
-    shared.pieces[stage][group].fetch(block, format, step % Piece::per_block);
-    if (is_alone) shared.pieces[stage][1].fetch(block + band_bytes, format, step % Piece::per_block);
-    const TilePlace<rows> place(shared.inputs[group][stage], thread / 8, own_byte);
+    Piece* pieces = shared.stages[stage].pieces[group];
+    pieces[0].fetch(block, format, step % Piece::per_block);
+    pieces[1].fetch(block + band_bytes, format, step % Piece::per_block);
+    const TilePlace<rows> place(shared.stages[stage].inputs, threadIdx.x / 8, own_byte);
     const int valid_bytes = min(max(depth_bytes - static_cast<int>(step) * 128 - own_byte, 0), 16);
+    const int64_t stride = unforeseen(row_bytes);
 #pragma unroll
-    for (int row = 0; row < rows; row += 16) {
-      if (own_row + row < tile.end_row) copy_async(place.moved(row, 0), in + step * 128 + row * row_bytes, valid_bytes);
+    for (int row = 0; row < rows; row += block_threads(rows) / 8) {
+      if (own_row + row < tile.end_row) copy_async(place.moved(row, 0), in + step * 128 + row * stride, valid_bytes);
     }
   };
 
-  Accumulator<rows, std::conditional_t<std::same_as<T, int8_t>, int32_t, float>> sums[tile_bands] = {};
+  Accumulator<rows, std::conditional_t<std::same_as<T, int8_t>, int32_t, float>> sums[own_bands] = {};
   run_pipeline<Shared::count>(
       even_part(ceil_div(depth_bytes, 128), blockIdx.y, gridDim.y), fetch, [](int) {},
-      [&](int, int stage) { multiply_pieces(sums, shared.pieces[stage], shared.inputs[group][stage], format); });
+      [&](int, int stage) {
+        multiply_pieces(sums, shared.stages[stage].pieces[group], shared.stages[stage].inputs, format);
+      });
 #pragma unroll
   for (int i = 0; i < rows / 2; ++i) {
     out[0].values[i] = static_cast<float>(sums[0].values[i]) * Piece::sum_scale;
@@ -103,12 +107,12 @@ __device__ void multiply(const GemmProblem& problem, const GemmTile& tile, Accum
 
 // True in the one block that then holds the whole tile's sums.
 template <int rows>
-__device__ bool add_splits(const SplitMemory& memory, Accumulator<rows> (&sums)[tile_bands], bool& is_last) {
+__device__ bool add_splits(const SplitMemory& memory, Accumulator<rows> (&sums)[own_bands], bool& is_last) {
   constexpr int count = rows / 4;  // fours of a thread
-  const auto four = [&](int i) { return sums[i % tile_bands].values + i / tile_bands * 4; };
-  float4* first = reinterpret_cast<float4*>(memory.sums) + blockIdx.x * gridDim.y * blockDim.x * count +
-                  threadIdx.x / warpgroup_threads * warpgroup_threads * count + thread_in_warpgroup();
-  const auto part = [&](int split, int i) { return first + split * blockDim.x * count + i * warpgroup_threads; };
+  const auto four = [&](int i) { return sums[i % own_bands].values + i / own_bands * 4; };
+  float4* first =
+      reinterpret_cast<float4*>(memory.sums) + blockIdx.x * gridDim.y * count * block_threads(rows) + threadIdx.x;
+  const auto part = [&](int split, int i) { return first + (split * count + i) * block_threads(rows); };
 #pragma unroll
   for (int i = 0; i < count; ++i) __stcg(part(blockIdx.y, i), float4{four(i)[0], four(i)[1], four(i)[2], four(i)[3]});
   __syncthreads();
@@ -150,13 +154,13 @@ struct ScaledSums {
 
 // Goes 16 rows at a time, and moves the sums down after each, since registers cannot be indexed.
 template <int rows>
-__device__ void store_tile(const Sm80Gemm& call, const GemmTile& tile, Accumulator<rows> (&sums)[tile_bands]) {
+__device__ void store_tile(const Sm80Gemm& call, const GemmTile& tile, Accumulator<rows> (&sums)[own_bands]) {
   constexpr int num_chunks = rows / short_rows, count = Accumulator<short_rows>::count;
   const GemmProblem& problem = call.problem;
   const auto* row_scales = reinterpret_cast<const float*>(static_cast<const char*>(problem.weight) +
                                                           problem.blocks.row_scales_offset_bytes());
 #pragma unroll 1
-  for (int turn = 0; turn < tile_bands * num_chunks; ++turn) {
+  for (int turn = 0; turn < own_bands * num_chunks; ++turn) {
     Accumulator<short_rows> own;
 #pragma unroll
     for (int i = 0; i < rows; ++i) {
@@ -180,56 +184,56 @@ __device__ void store_tile(const Sm80Gemm& call, const GemmTile& tile, Accumulat
 
 // The grid is (tiles, splits). With experts it has as many tiles as any routing could need.
 template <int rows>
-__global__ void __launch_bounds__(rows == short_rows ? 128 : 256, rows == short_rows ? 4 : 1)
+__global__ void __launch_bounds__(block_threads(rows), rows == short_rows ? 4 : 1)
     gemm_kernel(const __grid_constant__ Sm80Gemm call, TileOrder order) {
   const GemmProblem& problem = call.problem;
   Header& header = dynamic_shared<Header>();
-  const int tile_rows = blockDim.x / warpgroup_threads * rows;
   GemmTile tile{.end_row = problem.out.num_rows};
   if (problem.expert_offsets == nullptr) {
     tile.origin = order[blockIdx.x];
-    tile.origin.row *= tile_rows;
+    tile.origin.row *= rows;
   } else {
     const int num_experts = problem.blocks.num_experts;
-    if (threadIdx.x < warp_threads) {
-      tile_rows == rows ? list_expert_tiles<rows>(problem.expert_offsets, num_experts, header.experts)
-                        : list_expert_tiles<2 * rows>(problem.expert_offsets, num_experts, header.experts);
-    }
+    if (threadIdx.x < warp_threads) list_expert_tiles<rows>(problem.expert_offsets, num_experts, header.experts);
     __syncthreads();
     if (blockIdx.x >= header.experts.first_tile_rows[num_experts] * order.num_columns) return;
-    tile = header.experts.find(blockIdx.x, num_experts, order.num_columns, tile_rows);
+    tile = header.experts.find(blockIdx.x, num_experts, order.num_columns, rows);
   }
-  tile.origin.row += threadIdx.x / warpgroup_threads * rows;
-  tile.origin.column *= tile_bands * mma_rows;
+  tile.origin.column =
+      (tile.origin.column * block_bands(rows) + threadIdx.x / warpgroup_threads * own_bands) * mma_rows;
 
-  Accumulator<rows> sums[tile_bands];
-  with_piece(call, [&](auto piece) { multiply<typename decltype(piece)::type>(problem, tile, sums); });
-  if (gridDim.y == 1 || add_splits(call.splits, sums, header.is_last)) store_tile(call, tile, sums);
+  Accumulator<rows> sums[own_bands];
+  with_piece(call, [&]<class Piece>(std::type_identity<Piece>) {
+    if constexpr (rows == tall_rows && std::same_as<Piece, DirectPiece<float>>) {
+      __builtin_unreachable();
+    } else {
+      multiply<Piece>(problem, tile, sums);
+    }
+  });
+  if (rows == tall_rows || gridDim.y == 1 || add_splits(call.splits, sums, header.is_last))
+    store_tile(call, tile, sums);
 }
 
 template <int rows>
-void enqueue_gemm(Queue& queue, const Sm80Gemm& call, int num_warpgroups) {
+void enqueue_gemm(Queue& queue, const Sm80Gemm& call) {
   const char* doing = "multiplying matrices";
   const GemmProblem& problem = call.problem;
-  const int num_rows = problem.out.num_rows, tile_rows = num_warpgroups * rows,
-            num_experts = problem.blocks.num_experts;
-  const TileOrder order{
-      num_experts == 1 ? ceil_div(num_rows, tile_rows) : std::min(num_rows, num_rows / tile_rows + num_experts),
-      ceil_div(problem.blocks.num_bands, tile_bands)};
-  const int threads = num_warpgroups * warpgroup_threads;
+  const int num_rows = problem.out.num_rows, num_experts = problem.blocks.num_experts, threads = block_threads(rows);
+  const TileOrder order{num_experts == 1 ? ceil_div(num_rows, rows) : std::min(num_rows, num_rows / rows + num_experts),
+                        ceil_div(problem.blocks.num_bands, block_bands(rows))};
   int shared_bytes = 0, num_steps = 0, num_splits = 1;
   with_piece(call, [&]<class Piece>(std::type_identity<Piece>) {
-    shared_bytes = Stages<Piece, rows>::bytes(num_warpgroups);
+    shared_bytes = sizeof(Stages<Piece, rows>);
     num_steps = ceil_div<int>(problem.depth * sizeof(typename Piece::Input), 128);
   });
   // Launches of every size share the kernel, and a graph may hold earlier ones, so its limit stays the same.
   check(cudaFuncSetAttribute(gemm_kernel<rows>, cudaFuncAttributeMaxDynamicSharedMemorySize, sm80_shared_bytes), doing);
-  if (call.splits.sums != nullptr && num_experts == 1) {
+  if (rows < tall_rows && call.splits.sums != nullptr && num_experts == 1) {
     // All splits run at once, and each is long enough to pay for writing its sums.
     int per_sm = 0;
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, gemm_kernel<rows>, threads, shared_bytes), doing);
     per_sm = std::min(
-        {per_sm, 2 * SplitMemory::tiles_per_sm, SplitMemory::sums_per_sm / (tile_rows * tile_bands * mma_rows)});
+        {per_sm, 2 * SplitMemory::tiles_per_sm, SplitMemory::sums_per_sm / (rows * block_bands(rows) * mma_rows)});
     const int most = std::min(per_sm * queue.num_sms() / order.size(), num_steps / (rows == short_rows ? 4 : 8));
     num_splits = std::clamp(most, 1, max_splits);
   }
@@ -244,9 +248,12 @@ void enqueue_gemm(Queue& queue, const Sm80Gemm& call, int num_warpgroups) {
 void multiply(Queue& queue, const Sm80Gemm& call) {
   const BlockedWeight& blocks = call.problem.blocks;
   const int num_rows = call.problem.out.num_rows, rows_of_expert = ceil_div(num_rows, blocks.num_experts);
-  if (rows_of_expert <= short_rows) return enqueue_gemm<short_rows>(queue, call, 1);
-  const int num_large_tiles = ceil_div(num_rows, 2 * tall_rows) * ceil_div(blocks.num_bands, tile_bands);
-  enqueue_gemm<tall_rows>(queue, call, rows_of_expert > tall_rows && num_large_tiles >= queue.num_sms() ? 2 : 1);
+  if (rows_of_expert <= short_rows) return enqueue_gemm<short_rows>(queue, call);
+  const int num_tall_tiles = ceil_div(num_rows, tall_rows) * ceil_div(blocks.num_bands, block_bands(tall_rows));
+  // fp32 is bound by its multiplications, which a taller tile does not spare.
+  const bool is_tall =
+      call.dtype != DType::fp32 && rows_of_expert > middle_rows && 4 * num_tall_tiles >= 3 * queue.num_sms();
+  is_tall ? enqueue_gemm<tall_rows>(queue, call) : enqueue_gemm<middle_rows>(queue, call);
 }
 
 }  // namespace tessera::cuda

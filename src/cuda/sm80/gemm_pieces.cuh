@@ -155,12 +155,17 @@ __device__ inline void multiply_pieces(Accumulator<rows, Sum> (&sums)[2], Piece 
                                        BlockFormat format) {
   using T = typename Piece::Input;
   constexpr MmaType type = std::same_as<T, bf16> ? MmaType::bf16 : std::same_as<T, fp16> ? MmaType::f16 : MmaType::s8;
-  const typename Piece::Reader readers[2] = {{pieces[0], format}, {pieces[1], format}};
+  using Reader = typename Piece::Reader;
+  const Reader readers[2] = {{pieces[0], format}, {pieces[1], format}};
   const auto place = right_place<rows>(in, 0);
 #pragma unroll
   for (int index = 0; index < 4; ++index) {
     uint32_t weights[2][4];
-    readers[0].read(weights[0], index), readers[1].read(weights[1], index);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      // The tallest tile has no registers in which to hold a whole piece.
+      (rows > 64 ? Reader(pieces[i], format) : readers[i]).read(weights[i], index);
+    }
 #pragma unroll
     for (int row = 0; row < rows; row += 16) {
       uint32_t inputs[4];
