@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(tessera VERSION 0.1.0 LANGUAGES CXX)
 
-option(TESSERA_CUDA "Build the Hopper back end" OFF)
+option(TESSERA_CUDA "Build the GPU back end" OFF)
 option(TESSERA_TESTS "Build the tests and kernel benchmarks" OFF)
 option(TESSERA_PYTHON "Build the Python package, into python/ of the build folder" OFF)
 set(TESSERA_SANITIZE "" CACHE STRING "A value for -fsanitize=, in a build without CUDA")

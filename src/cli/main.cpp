@@ -86,7 +86,7 @@ class CommandLine {
   void add_perplexity();
   void add_quantize();
 
-  CLI::App app_{"Tessera runs large language models on an NVIDIA Hopper GPU or a CPU.", "tessera"};
+  CLI::App app_{"Tessera runs large language models on an NVIDIA GPU or a CPU.", "tessera"};
   std::function<int()> action_;
   ModelArguments model_;
   AnswerArguments answer_;
