@@ -2,10 +2,11 @@
 
 import resource
 import subprocess
+from pathlib import Path
 
 import pytest
-from conftest import ROOT, gpu_present
 
+ROOT = Path(__file__).resolve().parents[3]
 HOPPER = ["-std=c++20", "-gencode", "arch=compute_90a,code=sm_90a"]
 
 PROGRAM = """
@@ -87,12 +88,11 @@ def test_bad_configuration_gives_one_readable_error(nvcc, tmp_path, advice):
 def test_every_type_and_layout(cuda_build, target):
     program = f"tile_gemm_{target}_test"
     run("cmake", "--build", cuda_build, "--target", program)
-    if not gpu_present():
+    if "[  PASSED  ] 0 tests" in run(cuda_build / program):
         pytest.skip("built, but this machine has no GPU to run it")
-    run(cuda_build / program)
 
 
-@pytest.mark.skipif(not gpu_present(), reason="this machine has no GPU")
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize("example", ["first_gemm", "custom_epilogue", "custom_kernel"])
-def test_example_checks_its_own_result(cuda_build, example):
+def test_example_checks_its_own_result(cuda_build, device, example):
     run(cuda_build / example)
