@@ -2,11 +2,14 @@
 
 import copy
 import functools
+import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import pytest
+from cli_support import json_lines
 from ranks_support import BOTH, CRAMPED, PP2, TP2, answers, assert_same, error_of, plain_requests, varied_requests
 
 INT4 = "gptq-zeros-act-order"
@@ -22,7 +25,9 @@ def alone(cli):
 def test_ranks_give_one_processs_logits_with_beams_and_speculation(name, split, cli, model, alone):
     folder = model(name)
     draft = f"--draft={folder}" if name == "dense" else "--draft=ngram"
-    ours = answers(cli, folder, varied_requests(), *CRAMPED, draft, *split)
+    result = cli("batch", folder, "-", *CRAMPED, draft, *split, stdin=json_lines(varied_requests()))
+    assert re.search(r"Accepted [1-9]\d* of", result.stderr)
+    ours = [json.loads(line)["choices"] for line in result.stdout.splitlines()]
     # A pipeline changes no sum.
     assert_same(ours, alone(folder), 0 if split == PP2 else 1e-4)
 
