@@ -72,9 +72,14 @@ Job& Job::join(std::optional<int32_t> size) {
 
 Job::Job(std::unique_ptr<Launcher> launcher, int32_t size)
     : process_(getpid()), launcher_(std::move(launcher)), mpi_(launcher_ ? launcher_->mpirun() : "") {
-  if (launcher_) launcher_->start(size);
-  mpi_.initialize();
-  if (launcher_) launcher_->restore_environment();
+  if (launcher_) {
+    launcher_->start(size);
+    const std::jthread guard = launcher_->guard_start(size);
+    mpi_.initialize();
+    launcher_->restore_environment();
+  } else {
+    mpi_.initialize();
+  }
   members_ = std::vector<Member>(mpi_.size());
   for (int32_t peer = 0; peer < mpi_.size(); ++peer) {
     if ((peer == 0) != (rank() == 0)) members_[peer].inbox = std::make_unique<Piece>();

@@ -3,13 +3,19 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
+#include <condition_variable>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
+#include <mutex>
 #include <ranges>
 #include <system_error>
 #include <tuple>
@@ -117,6 +123,41 @@ pid_t spawn(std::vector<std::string> arguments, std::vector<std::string> environ
   return pid;
 }
 
+// The numbers in a folder of /proc/PID. Empty if the process has ended.
+std::vector<int> numbers_in(pid_t pid, std::string_view folder) {
+  std::vector<int> numbers;
+  std::error_code ended;
+  for (fs::directory_iterator entry(format_text("/proc/{}/{}", pid, folder), ended);
+       !ended && entry != fs::directory_iterator(); entry.increment(ended)) {
+    numbers.push_back(std::stoi(entry->path().filename()));
+  }
+  return numbers;
+}
+
+// Zero if the kernel does not list them.
+int32_t count_children(pid_t pid) {
+  int32_t count = 0;
+  for (const int thread : numbers_in(pid, "task")) {
+    std::ifstream children(format_text("/proc/{}/task/{}/children", pid, thread));
+    for (pid_t child = 0; children >> child;) ++count;
+  }
+  return count;
+}
+
+// mpirun listens on every interface for daemons that it will never start, and no option stops it. So its listeners are
+// borrowed and tied to loopback, where the system lets a parent do that.
+void confine_listeners(pid_t mpirun) {
+  constexpr std::string_view loopback = "lo";
+  const Descriptor process(static_cast<int>(syscall(SYS_pidfd_open, mpirun, 0)));
+  for (const int number : numbers_in(mpirun, "fd")) {
+    const Descriptor file(static_cast<int>(syscall(SYS_pidfd_getfd, process.number(), number, 0)));
+    int listens = 0;
+    socklen_t size = sizeof listens;
+    if (getsockopt(file.number(), SOL_SOCKET, SO_ACCEPTCONN, &listens, &size) != 0 || listens == 0) continue;
+    setsockopt(file.number(), SOL_SOCKET, SO_BINDTODEVICE, loopback.data(), loopback.size());
+  }
+}
+
 }  // namespace
 
 std::optional<int32_t> launched_rank() {
@@ -169,7 +210,27 @@ void Launcher::start(int32_t num_ranks) {
                  its_output->number());
   }
   take_variables();
+  confine_listeners(pid_);
   fcntl(output_->number(), F_SETFL, O_NONBLOCK);
+}
+
+// A rank that is missing may be yet to start, unless their number has stopped growing.
+std::jthread Launcher::guard_start(int32_t num_ranks) const {
+  return std::jthread([mpirun = pid_, num_ranks](const std::stop_token& stop) {
+    constexpr std::chrono::seconds between_looks(3);
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any stopped;
+    const auto has_started = [&] { return stop.stop_requested(); };
+    for (int32_t before = 0; !stopped.wait_for(lock, stop, between_looks, has_started);) {
+      const int32_t count = count_children(mpirun);
+      if (count > 0 && count < num_ranks && count <= before) {
+        std::fputs("error: a rank is lost: its process ended while the ranks were starting.\n", stderr);
+        std::_Exit(EXIT_FAILURE);
+      }
+      before = count;
+    }
+  });
 }
 
 void Launcher::take_variables() {

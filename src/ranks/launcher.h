@@ -12,6 +12,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include "checkpoint/descriptor.h"
@@ -40,7 +41,10 @@ class Launcher {
 
   // Leaves rank 0's variables in the environment.
   void start(int32_t num_ranks);
-  // Takes them out again, or a child of this process would pass for a rank.
+  // MPI_Init waits for ever for a rank that has died, and nothing interrupts it. So while the result lives, the loss of
+  // a rank ends this process.
+  std::jthread guard_start(int32_t num_ranks) const;
+  // Takes the variables out again, or a child of this process would pass for a rank.
   void restore_environment() const;
   // Must be called now and then, or mpirun would block on what the ranks print.
   void discard_output() const;

@@ -1,10 +1,12 @@
 """Requests that use every path of a step, what it means for two runs to agree, and a view of the ranks' processes."""
 
 import contextlib
+import ctypes
 import os
 import random
 import shlex
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -107,6 +109,18 @@ def ranks_among(pids):
             )
             ranks[int(variables.get("PMIX_RANK", 0))] = pid
     return ranks
+
+
+def may_borrow_descriptors():
+    """Whether a parent may call pidfd_getfd on its child."""
+    pidfd_getfd = 438
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        process = os.pidfd_open(child.pid)
+        borrowed = ctypes.CDLL(None).syscall(pidfd_getfd, process, 0, 0)
+        os.close(process)
+    if borrowed >= 0:
+        os.close(borrowed)
+    return borrowed >= 0
 
 
 def assert_all_end(pids, since):

@@ -19,6 +19,7 @@ from ranks_support import (
     TP2,
     assert_all_end,
     family_of,
+    may_borrow_descriptors,
     ranks_among,
     start_endless_answers,
     status_of,
@@ -152,6 +153,26 @@ def test_an_interrupt_while_they_start_leaves_no_rank(cli, tiny):
         family = eventually(lambda: len(found := family_of(process.pid)) == 4 and found)  # with mpirun and its rank 0
         process.kill()
         assert_all_end(family, time.monotonic())
+
+
+def test_a_rank_lost_while_they_start_ends_every_process(cli, tiny):
+    with cli.start("batch", tiny, "-", *TP2) as process:
+        family = eventually(lambda: len(found := family_of(process.pid)) == 4 and found)
+        os.kill(eventually(lambda: ranks_among(family).get(1)), signal.SIGKILL)
+        assert_all_end(family, time.monotonic())
+        assert "is lost" in only_error(cli.finish(process, status=1))
+
+
+def test_ranks_on_one_machine_listen_on_loopback_alone(serve):
+    with serve(*TP2) as server:
+        family = family_of(server.ready().process.pid)
+        lines = subprocess.run(["ss", "-Hltnp"], capture_output=True, text=True, check=True).stdout.splitlines()
+    addresses = [line.split()[3] for line in lines if any(f"pid={pid}," in line for pid in family)]
+    assert len(addresses) > 1  # the server's and mpirun's
+    exposed = [address for address in addresses if not re.match(r"127\.0\.0\.1:|.*%lo:", address)]
+    if exposed and not may_borrow_descriptors():
+        pytest.skip("this system forbids pidfd_getfd")
+    assert not exposed
 
 
 def test_a_batch_that_waits_for_input_ends_when_a_rank_is_lost(cli, tiny):
