@@ -11,7 +11,7 @@
 namespace tessera::cuda {
 namespace {
 
-constexpr Chip h100{3.35e6, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+constexpr Chip h100{3.35e6, 1980, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
 
 const std::vector<Quantization> modes{{},
                                       {Codes::fp8, InputCodes::fp8},
@@ -75,7 +75,7 @@ TEST(ExpertTiles, CoverEachExpertsRowsOnceInEveryColumn) {
 }
 
 TEST(GemmPlan, IsAlwaysOneThatCanLaunch) {
-  const Chip small_clusters_only{1e6, {0, 16, 8}};
+  const Chip small_clusters_only{1e6, 1000, {0, 16, 8}};
   std::mt19937 random(1);
   const auto size = [&](int bits) { return static_cast<int32_t>(1 + random() % (2 << random() % bits)); };
   for (int trial = 0; trial < 5000; ++trial) {
