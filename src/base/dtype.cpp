@@ -12,6 +12,12 @@
 namespace tessera {
 namespace {
 
+#ifdef __aarch64__
+using Half = __fp16;  // there, GCC 12 has _Float16 only in C
+#else
+using Half = _Float16;
+#endif
+
 uint16_t to_bf16(float value) {
   if (std::isnan(value)) return 0x7fc0;
   const auto bits = std::bit_cast<uint32_t>(value);
@@ -34,7 +40,7 @@ float load(const std::byte* at, DType dtype) {
   if (dtype == DType::fp8) return decode_fp8(read<uint8_t>(at));
   if (dtype == DType::int8) return read<int8_t>(at);
   if (dtype == DType::bf16) return std::bit_cast<float>(uint32_t{read<uint16_t>(at)} << 16);
-  return dtype == DType::fp16 ? static_cast<float>(read<_Float16>(at)) : read<float>(at);
+  return dtype == DType::fp16 ? static_cast<float>(read<Half>(at)) : read<float>(at);
 }
 
 void store(std::byte* at, DType dtype, float value) {
@@ -44,7 +50,7 @@ void store(std::byte* at, DType dtype, float value) {
     case DType::bf16:
       return write(at, to_bf16(value));
     case DType::fp16:
-      return write(at, static_cast<_Float16>(value));
+      return write(at, static_cast<Half>(value));
     case DType::fp8:
       return write(at, encode_fp8(value));
     default:
