@@ -21,7 +21,9 @@ set_target_properties(tessera_tile PROPERTIES EXPORT_NAME tile)
 target_include_directories(tessera_tile INTERFACE $<BUILD_INTERFACE:${root}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(tessera_tile INTERFACE cxx_std_20)
-target_compile_options(tessera_tile INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+# That feature does not reach .cu files in Debian 12's CMake, which does not know that nvcc has C++20.
+target_compile_options(tessera_tile INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>
+  $<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<NOT:$<BOOL:$<TARGET_PROPERTY:CUDA_STANDARD>>>>:-std=c++20>)
 install(TARGETS tessera_tile EXPORT tile COMPONENT cpp)
 
 if(TESSERA_TILE_TOOLS)

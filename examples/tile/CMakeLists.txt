@@ -1,4 +1,4 @@
-# A project of its own, for an installed Tessera:
+# A project of its own, for an installed Tessera or `tile` alone:
 #   cmake -S examples/tile -B build-tile -DCMAKE_PREFIX_PATH=PREFIX && cmake --build build-tile
 cmake_minimum_required(VERSION 3.25)
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
@@ -7,11 +7,7 @@ endif()
 project(tile_examples LANGUAGES CXX CUDA)
 
 if(PROJECT_IS_TOP_LEVEL)
-  find_package(tessera 0.1 REQUIRED)
-  # Debian 12's CMake does not know that nvcc has C++20.
-  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-  set(CMAKE_CUDA_STANDARD 20)
-  set(CMAKE_CUDA_EXTENSIONS OFF)
+  find_package(tessera-tile 0.1 REQUIRED)
 endif()
 
 foreach(name first_gemm custom_epilogue custom_kernel)

@@ -3,6 +3,8 @@
 import subprocess
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 
 PROJECT = """
@@ -32,11 +34,15 @@ def run(*command):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def test_a_project_builds_against_tile_installed_alone(tmp_path):
-    run("cmake", "-S", ROOT / "tile", "-B", tmp_path / "tile")
-    run("cmake", "--install", tmp_path / "tile", "--prefix", tmp_path / "first")
-    prefix = (tmp_path / "first").rename(tmp_path / "moved prefix")
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    run("cmake", "-S", ROOT / "tile", "-B", folder / "tile")
+    run("cmake", "--install", folder / "tile", "--prefix", folder / "first")
+    return (folder / "first").rename(folder / "moved prefix")
 
+
+def test_a_project_builds_against_tile_installed_alone(prefix, tmp_path):
     for header in (prefix / "include").rglob("*.*"):
         for line in header.read_text().splitlines():
             if line.startswith('#include "'):
@@ -47,3 +53,12 @@ def test_a_project_builds_against_tile_installed_alone(tmp_path):
     run("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", tmp_path / "build")
     assert run(tmp_path / "build" / "user") == str(sum(min(value, 7) for value in range(12)))
+
+
+@pytest.mark.acceptance
+def test_a_cuda_project_needs_only_the_target(prefix, tmp_path):
+    nvcc = run(ROOT / "scripts/find-nvcc").strip()
+    flags = [f"-DCMAKE_PREFIX_PATH={prefix}", f"-DCMAKE_CUDA_COMPILER={nvcc}"]
+    run("cmake", "-S", ROOT / "examples/tile", "-B", tmp_path, *flags)
+    run("cmake", "--build", tmp_path, "--target", "first_gemm")
+    assert (tmp_path / "first_gemm").is_file()
