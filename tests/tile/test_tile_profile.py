@@ -100,6 +100,12 @@ def test_every_kernel_is_right_on_ragged_shapes(profile, device):
 
 
 @on_gpu
+def test_integer_sums_that_wrap_are_right(profile, device):
+    rows = profile("run", "--name=sm80_uint8", "--m=8", "--n=8", "--k=200000", "--rounds=0")
+    assert [row["verdict"] for row in rows] == ["right"]
+
+
+@on_gpu
 def test_a_run_times_cublas_beside_each_shape(profile, device):
     rows = profile("run", "--name=sm80_bf16", "--size=256:1024:*4", "--layouts=rr,cc", "--milliseconds=1")
     assert [(row["m"], row["layouts"]) for row in rows] == [(m, o) for m in ("256", "1024") for o in ("rr", "cc")]

@@ -50,6 +50,9 @@ template <class T>
 Wide rounded_to(Wide value) {
   if constexpr (is_complex<T>) {
     return convert<Wide>(convert<T>(value));
+  } else if constexpr (std::is_same_v<T, int32_t>) {
+    // The kernels' sums wrap, where convert() would saturate.
+    return convert<Wide>(static_cast<int32_t>(convert<int64_t>(value.real)));
   } else {
     return convert<Wide>(convert<T>(value.real));
   }
