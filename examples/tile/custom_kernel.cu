@@ -76,8 +76,8 @@ int main() try {
       query_map, tile::matrix_shape(device_queries.view().data, num_queries, depth, depth, block_queries, depth)));
   require(tile::encode_tensor_map(
       key_map, tile::matrix_shape(device_keys.view().data, num_keys, depth, depth, block_keys, depth)));
-  best_scores<<<tessera::ceil_div(num_queries, block_queries), consumer_threads + 32>>>(query_map, key_map, num_queries,
-                                                                                        num_keys, best.view().data);
+  constexpr int num_blocks = (num_queries + block_queries - 1) / block_queries;
+  best_scores<<<num_blocks, consumer_threads + 32>>>(query_map, key_map, num_queries, num_keys, best.view().data);
   require(cudaGetLastError());
 
   tile::fill(expected.view(), [&](tile::Coord at, int64_t) {
