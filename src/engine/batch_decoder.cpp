@@ -101,8 +101,6 @@ class BatchDecoder::Slots {
     for (Turn& turn : read_turns(inputs, active)) {
       Slot& slot = slots_[turn.slot];
       slot.logits = std::move(turn.logits);
-      slot.state.new_tokens.clear();
-      ++slot.state.num_steps;
       if (turn.guess) decoder_.add_guess(slot.sequence(0), std::move(turn.guess));
     }
     is_launched_ = true;
@@ -122,6 +120,11 @@ class BatchDecoder::Slots {
 
   void wait() {
     if (!is_launched_) return;
+    for (Slot& slot : slots_) {
+      if (!slot.logits) continue;
+      slot.state.new_tokens.clear();
+      ++slot.state.num_steps;
+    }
     if (!draws_.empty()) decoder_.take(scheduler_.commit(runner_.wait()), Decoder::Clock::now());
     decoder_.await_constraints(draws_);
     for (const Draw& draw : std::exchange(draws_, {})) {

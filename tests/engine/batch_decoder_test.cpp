@@ -333,6 +333,20 @@ TEST_P(DecoderAlone, SlotsOutsideALaunchedStepComeAndGoAndUnseededOnesDiffer) {
   decoder.launch({flat});  // and it is destroyed with that in flight
 }
 
+TEST_P(DecoderAlone, TheLastStepsStateMayBeReadWhileTheNextRuns) {
+  BatchDecoder decoder = make({});
+  const SlotInput flat{on_device(std::vector<float>(vocab_size))};
+  const SlotState& state = decoder.state(0);
+  decoder.start(0, {.prompt = {1}});
+  decoder.step({flat});
+  decoder.launch({flat});
+  EXPECT_EQ(state.num_steps, 1);
+  EXPECT_EQ(state.new_tokens, Tokens{state.choices[0].tokens.at(0)});
+  decoder.wait();
+  EXPECT_EQ(state.num_steps, 2);
+  EXPECT_EQ(state.new_tokens, Tokens{state.choices[0].tokens.at(1)});
+}
+
 TEST_P(DecoderAlone, ARefusalNamesItsCauseAndChangesNothing) {
   BatchDecoder decoder = make({.num_slots = 3, .max_beam_width = 2, .max_draft_tokens = 2});
   const GenerationRequest request = greedy(4, 1, 1);
