@@ -48,6 +48,7 @@ std::vector<RequestId> StepLoop::submit(std::vector<Arrival> arrivals) {
 void StepLoop::cancel(RequestId id, std::optional<int32_t> choice) {
   {
     const std::lock_guard lock(mutex_);
+    if (id > last_id_) return;  // it could come to name a later request, or wrap around to an open one's sequences
     cancellations_.push_back({id, choice});
   }
   inbox_changed_.notify_one();

@@ -120,6 +120,14 @@ TEST_P(Generations, CancellingOrDroppingEndsTheRequestAndItsCallbacks) {
   EXPECT_LT(engine().statistics().num_generated_tokens, tiny_context / 2);
 }
 
+TEST_P(Generations, CancellingAnIdThatWasNeverGivenHarmsNoRequest) {
+  const Generation open = start().submit(endless(1));
+  engine().cancel(open.id() + (RequestId{1} << 63));
+  engine().cancel(open.id() + 1);
+  EXPECT_EQ(tokens_of(engine(), greedy(5, 2, 3)).size(), 3);
+  EXPECT_FALSE(open.wait_for(0ms));
+}
+
 TEST_P(Generations, CallbackThatThrowsOrWaitsFailsOnlyItsRequest) {
   const Generation throwing = start().submit(endless(1), [](const Event&) { throw std::range_error("mine"); });
   const Generation waiting =
@@ -256,6 +264,7 @@ TEST_F(Llm, AnswersTextChatsAndFormatsAsTheServerDoes) {
   std::string text;
   while (const auto piece = answer.next_text()) text += *piece;
   EXPECT_EQ(text, llm->decode(expected));
+  EXPECT_EQ(llm->decode(Tokens{'a', 499, -1}), "a");
   EXPECT_THAT(answer.response(), HasSubstr(R"("completion_tokens":9)"));
 
   const std::string chat = llm->submit(R"({"messages": [{"role": "user", "content": "a"}], "return_token_ids": true,
