@@ -2,10 +2,12 @@
 
 import asyncio
 import itertools
+import os
 import select
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ._errors import Error
 from ._native import Mailbox
 
 # Python handles a signal only between waits, unless the signal happens to reach the thread that waits.
@@ -19,11 +21,14 @@ class ThreadInbox:
 
     def __init__(self) -> None:
         self.mailbox = Mailbox()
+        self.process = os.getpid()
         self.poller = select.poll()
         self.poller.register(self.mailbox, select.POLLIN)
 
     def wait(self) -> list[int]:
         """The requests' indices; none, if there is no news for a while."""
+        if os.getpid() != self.process:  # it shares the descriptor, and would take its parent's news
+            raise Error("this stream belongs to the process that forked this one. Read it there.")
         return [index for _, index in self.mailbox.take()] if self.poller.poll(1000 * PATIENCE_S) else []
 
 

@@ -193,6 +193,25 @@ print(len(llm.generate("a", max_tokens=3)[0].text))
     assert result.stdout.endswith("Make it after the fork.\n3\n3\n")
 
 
+def test_a_forked_child_cannot_take_its_parents_stream(long_letters, python_environment):
+    code = """
+import time
+stream = tessera.LLM(sys.argv[1], device="cpu", threads=1).stream("a")
+next(stream)
+if os.fork() == 0:
+    time.sleep(0.2)  # for the parent's next news
+    try:
+        list(stream)
+    except tessera.Error as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+print(len([next(stream) for _ in range(50)]))
+"""
+    result = run_python(python_environment, code, long_letters)
+    assert result.stdout.endswith("Read it there.\n50\n"), result.stderr
+
+
 def test_two_ranks_give_the_answer_of_one(llm, letters, python_environment):
     code = 'print(tessera.LLM(sys.argv[1], device="cpu", threads=1, tp=2).generate("abc", max_tokens=12)[0].text)'
     result = run_python(python_environment, code, letters)
