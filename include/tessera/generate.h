@@ -49,7 +49,7 @@ struct GenerationInput {
   Tensor draft_ids;     // [batch, drafts], padded with -1
   Tensor draft_logits;  // [batch, drafts, vocabulary]
 
-  // Reads the inputs that are in device memory.
+  // Inputs in device or pinned memory are read in its order.
   Stream stream;
   // Called on the caller's thread for each step, from 0, once every choice has that step's token or has ended. Some may
   // be further on. Beams are known only when their search ends. An exception cancels the batch, and leaves `generate`.

@@ -19,6 +19,7 @@ using Requests = std::vector<GenerationRequest>;
 }
 
 Tensor on_host(const Tensor& tensor, const Stream& stream) {
+  if (tensor.memory() == Memory::pinned) stream.synchronize();  // a copy into it may be under way
   return tensor.memory() == Memory::device ? tensor.to(Memory::host, stream) : tensor;
 }
 

@@ -67,6 +67,7 @@ std::string_view name_of(DType dtype) {
 }
 
 void convert(const void* from, DType from_dtype, void* to, DType to_dtype, int64_t count) {
+  if (count < 0) fail("cannot convert {} elements. The count must not be negative.", count);
   if (from_dtype == to_dtype) {
     std::memcpy(to, from, count * size_of(to_dtype));
     return;

@@ -239,6 +239,7 @@ TEST(Tensor, RefusesEachMisuseByName) {
       {[&] { on_device.zero(); }, "GPU's stream"},
       {[&] { on_device.to(Memory::host); }, "GPU's stream"},
       {[] { Stream().allocate(-1); }, "negative"},
+      {[&] { convert(values.data(), DType::int32, values.data(), DType::int32, -1); }, "negative"},
       {[] { Stream::on_gpu(1000); }, ""},
   };
   for (const auto& [misuse, words] : misuses) EXPECT_TRUE(refuses(misuse, words)) << words;
