@@ -55,7 +55,7 @@ class EventQueue {
   // Makes the current wait, or else the next one, return even with no events.
   void wake();
 
-  // Moves the events in, and leaves `events` empty.
+  // The engine's side, and no part of the API. Moves the events in, and leaves `events` empty.
   void push(std::vector<Event>& events);
 
  private:

@@ -59,9 +59,9 @@ struct EngineOptions {
   // How many ids the tokenizer has. Ids from here on pad the model's vocabulary, and are never sampled. By
   // default it is read from tokenizer.json, if there is one.
   std::optional<int32_t> num_token_ids;
-  // 2 keeps the host a step ahead of a GPU. The CPU back end computes in the caller's time, and gets 1.
+  // No part of the API. 2 keeps the host a step ahead of a GPU. The CPU computes in the caller's time, and gets 1.
   std::optional<int32_t> plans_outstanding;
-  // How long a step waits for a constraint's mask. A choice whose mask takes longer sits out steps until it comes.
+  // No part of the API. How long a step waits for a constraint's mask. A later one's choice sits out until it comes.
   std::chrono::steady_clock::duration mask_patience = std::chrono::milliseconds(10);
   // Rows kept on the device for the `prompt_table`s of running requests.
   int32_t max_virtual_tokens = 0;
@@ -69,7 +69,7 @@ struct EngineOptions {
   Logger logger;
   // Called by the constructor, on its thread, as files download and weights load.
   Progress on_load_progress;
-  // Called on the step thread, before the step's events are delivered. It must be quick.
+  // Called on the step thread, before the step's events are delivered. It must be quick and not throw.
   std::function<void(const StepRecord&)> on_step;
   // Called once, on a thread of its own, with the error that open requests get because a rank is lost.
   std::function<void(const std::string&)> on_lost_rank;
