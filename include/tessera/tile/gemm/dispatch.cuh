@@ -60,9 +60,9 @@ struct GemmLauncher {
                         Ops::A::is_strided &&Ops::B::is_strided && !Source::is_grouped > ;
 
   // Without what is passed at run time, so that configurations share kernels.
-  static constexpr tile::GemmConfig kernel_config(Coord size) {
+  static constexpr tile::GemmConfig kernel_config(Coord size, int stages = 0) {
     tile::GemmConfig result = config;
-    result.kernel = GemmKernel::automatic, result.tile = size, result.stages = 0, result.cluster = 0;
+    result.kernel = GemmKernel::automatic, result.tile = size, result.stages = stages, result.cluster = 0;
     return result;
   }
 
@@ -82,13 +82,15 @@ struct GemmLauncher {
     return attempt;
   }
 
-  // Small tiles, if large ones would leave most of the chip idle. A mere stand-in for Hopper's kernel goes without.
+  // Small tiles, if large ones would not fit or would leave most of the chip idle. A mere stand-in for Hopper's kernel
+  // goes without.
   template <GemmKernel kernel>
   Attempt sized() const {
     constexpr Coord large = Math::largest_tile(kernel);
     if constexpr (!Source::is_grouped && !(has_hopper && !some_pass_is_for<0, 899>)) {
       const Coord extent = source.first.extent;
-      if (extent.row <= 64 || extent.column <= 64 ||
+      const int chunks_bytes = Math::num_warps(kernel, large) * sizeof(SumChunk<Sum>);
+      if (extent.row <= 64 || extent.column <= 64 || chunks_bytes > device.shared_bytes ||
           (can_count(large) && 2 * source.schedule(large, 1, output.num_splits).size() < device.num_sms)) {
         return multistage<kernel, Coord{64, 64}>();
       }
@@ -164,7 +166,8 @@ struct GemmLauncher {
 
   template <GemmKernel kernel, Coord size, bool a_along_depth, bool b_along_depth>
   Attempt multistage_along() const {
-    constexpr tile::GemmConfig shape = kernel_config(size);
+    // Stages set a kernel's limit of shared memory, which calls on other threads must not lower.
+    constexpr tile::GemmConfig shape = kernel_config(size, config.stages);
     constexpr int warps = Math::num_warps(kernel, size);
     using Core = std::conditional_t<
         kernel == GemmKernel::sm80, MmaCore<shape, warps, A, B, Sum, a_along_depth, b_along_depth>,
