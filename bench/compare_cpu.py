@@ -23,6 +23,9 @@ from numpy.typing import NDArray
 from random_gguf import write_random_gguf
 
 PEERS = {"bf16": "F16", "int8": "Q8_0", "w4a16": "Q4_0"}
+# With these and `--load-mode none`, llama.cpp's weights lie in huge pages, as Tessera's do. It decodes up to a quarter
+# faster than by default.
+PEER_ENVIRONMENT = ["GLIBC_TUNABLES=glibc.malloc.hugetlb=1", "OMP_PROC_BIND=true"]
 
 
 class Load(NamedTuple):
@@ -33,10 +36,10 @@ class Load(NamedTuple):
 
 
 LOADS = {
-    "decode": Load("Decode, batch 1", 1, 4, 16),
-    "batch": Load("Decode, batch 16", 16, 2, 8),
+    "decode": Load("Decode, batch 1", 1, 4, 32),
+    "batch": Load("Decode, batch 16", 16, 2, 16),
     "prefill": Load("Prefill, 1 × 512", 1, 512, 1),
-    "context": Load("Decode, context 4,096", 1, 4096, 32),
+    "context": Load("Decode, context 4,096", 1, 4096, 64),
 }
 OTHER_ROWS = ["memory", "first-token", "tokenizer"]
 
@@ -103,9 +106,11 @@ class Comparison:
         threads = self.options.threads
 
         def theirs() -> float:
-            sizes = ("-c", batch * (length + 256), "-npl", batch, "-npp", length, "-ntg", new)
-            program = self.options.llama_cpp / "llama-batched-bench"
-            [run] = json_lines(program, "-m", gguf, *sizes, "-t", threads, "-tb", threads, "--output-format", "jsonl")
+            # Tessera warms up on the same load. llama.cpp runs a short one twice, and the second counts.
+            batches = f"{batch},{batch}" if length < 512 else batch
+            command = ["env", *PEER_ENVIRONMENT, self.options.llama_cpp / "llama-batched-bench", "-m", gguf]
+            command += ["--load-mode", "none", "-t", threads, "-tb", threads, "-c", batch * (length + 256)]
+            run = json_lines(*command, "-npl", batches, "-npp", length, "-ntg", new, "--output-format", "jsonl")[-1]
             return float(1e3 * (run["t_tg"] / new if new > 1 else run["t_pp"]))
 
         def ours() -> float:

@@ -40,7 +40,9 @@ def test_only_the_cpu_rounds_the_head_and_a_table_tied_to_it(tied, device, progr
 @pytest.mark.hub
 @pytest.mark.acceptance
 @pytest.mark.parametrize("flags", [[], ["--quantize=w8a16"]])
-def test_all_that_the_cpu_rounds_in_16_bits_moves_perplexity_less_than_half_a_percent(flags, tessera, corpus, tmp_path):
+def test_the_cpus_roundings_move_perplexity_less_than_half_a_percent_in_bf16_and_w8a16(
+    flags, tessera, corpus, tmp_path
+):
     """In fp32 the same codes meet unrounded inputs, an fp32 cache and a plain head."""
     text = tmp_path / "text.txt"
     text.write_text("".join(path.read_text("utf-8-sig")[:12000] for path in sorted((corpus / "text").iterdir())))
