@@ -26,7 +26,7 @@ void check_reach(const Stream& stream, Memory memory) {
 std::string element_text(const Tensor& tensor, int64_t index) {
   const std::byte* element = tensor.buffer().get() + index * size_of(tensor.dtype());
   const auto as = [element](auto value) {
-    std::memcpy(&value, element, sizeof value);
+    std::memcpy(static_cast<void*>(&value), element, sizeof value);
     return format_text("{}", value);
   };
   switch (tensor.dtype()) {

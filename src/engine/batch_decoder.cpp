@@ -17,7 +17,7 @@ namespace {
 constexpr const char* not_finite =
     "the logits hold a NaN or plus infinity. With fp16 that is usually an overflow: compute them in bf16 or fp32.";
 
-const BatchDecoderOptions& checked(const BatchDecoderOptions& options) {
+BatchDecoderOptions checked(BatchDecoderOptions options) {
   check_count("vocab_size", options.vocab_size, 1, (1 << 20) - 1);
   check_count("num_slots", options.num_slots, 1, 1 << 15);
   check_count("max_beam_width", options.max_beam_width, 1, max_beam_width);

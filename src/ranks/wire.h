@@ -25,6 +25,9 @@ class WireFormat {
   }
 
  private:
+  friend Wire;
+  WireFormat() = default;
+
   template <class Value>
   void one(Value& value) {
     auto& wire = static_cast<Wire&>(*this);

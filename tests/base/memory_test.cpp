@@ -109,6 +109,7 @@ TEST_P(AnyMemory, ThreadsShareAStreamAndBuffersOutliveIt) {
   std::vector<Buffer> kept(4);
   {
     std::vector<std::jthread> threads;
+    threads.reserve(kept.size());
     for (Buffer& buffer : kept) {
       threads.emplace_back([&] {
         for (int i = 1; i <= 200; ++i) buffer = stream.allocate(i, memories.back());

@@ -49,6 +49,7 @@ class DecoderAlone : public testing::TestWithParam<std::string> {
   // What a caller does to its cache after a step.
   static void follow(std::vector<Tokens>& histories, const SlotState& state) {
     std::vector<Tokens> next;
+    next.reserve(state.parents.size());
     for (size_t beam = 0; beam < state.parents.size(); ++beam) {
       next.push_back(joined(histories.at(state.parents[beam]), {state.new_tokens.at(beam)}));
     }

@@ -1,6 +1,7 @@
 // Streamed text: the detokenizer and the stop-string matcher.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <random>
 
 #include "text/detokenizer.h"

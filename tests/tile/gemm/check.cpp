@@ -21,7 +21,7 @@ template <class T>
 DeviceBytes upload(const std::vector<T>& host) {
   void* memory = nullptr;
   require(cudaMalloc(&memory, host.size() * sizeof(T)));
-  require(cudaMemcpy(memory, host.data(), host.size() * sizeof(T), cudaMemcpyHostToDevice));
+  require(cudaMemcpy(memory, static_cast<const void*>(host.data()), host.size() * sizeof(T), cudaMemcpyHostToDevice));
   return {memory, cudaFree};
 }
 
@@ -157,6 +157,7 @@ std::string check(const Variant& variant, const Case& test) {
   if (in_place) batch.c = {};
   if (reduces) batch = {count, batch.a};
   std::vector<Product> products;
+  products.reserve(d_extents.size());
   for (size_t i = 0; i < d_extents.size(); ++i) {
     products.push_back({a.within(a.device.get(), i), b.within(b.device.get(), i), c.within(c.device.get(), i),
                         d.within(d.device.get(), i)});

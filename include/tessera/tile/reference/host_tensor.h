@@ -49,7 +49,8 @@ struct Placement {
   TensorView<U, L> view(Void* memory) const {
     auto* first = static_cast<typename Element<U>::Stored*>(memory);
     if constexpr (is_planar<T>) {
-      return {{first, first + plane_bytes() / sizeof *first}, layout, extent};
+      const size_t plane = plane_bytes() / sizeof *first;
+      return {{first, first + plane}, layout, extent};
     } else {
       return {first, layout, extent};
     }

@@ -26,7 +26,7 @@ struct NarrowFloat {
   }
 
   TESSERA_HOST_DEVICE constexpr NarrowFloat operator-() const { return from_bits(bits ^ 1u << (8 * sizeof(Bits) - 1)); }
-
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is an operator
 #define TESSERA_OPERATOR(op)                                                                   \
   TESSERA_HOST_DEVICE friend constexpr NarrowFloat operator op(NarrowFloat a, NarrowFloat b) { \
     return NarrowFloat(static_cast<float>(a) op static_cast<float>(b));                        \
@@ -36,7 +36,7 @@ struct NarrowFloat {
   TESSERA_OPERATOR(-)
   TESSERA_OPERATOR(*)
   TESSERA_OPERATOR(/)
-#undef TESSERA_OPERATOR
+#undef TESSERA_OPERATOR  // NOLINTEND(bugprone-macro-parentheses)
 };
 
 // The limits of a float whose sign, exponent and mantissa fill `Bits` from the top.
