@@ -11,7 +11,11 @@ namespace {
 
 void fetch_draft(EngineOptions& options, bool with_weights) {
   if (options.draft.empty() || options.draft == ngram_drafts) return;
-  options.draft = fetch(options.draft, {.tokenizer = false, .weights = with_weights}, options);
+  try {
+    options.draft = fetch(options.draft, {.tokenizer = false, .weights = with_weights}, options);
+  } catch (const Error& error) {
+    fail("--draft: {}", error.what());
+  }
 }
 
 }  // namespace
