@@ -1,11 +1,13 @@
 """Two public tools, unchanged, as clients: lm-evaluation-harness and guidellm."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from server_support import Server
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.hub]
 
@@ -43,7 +45,8 @@ def evaluate(folder, kind, settings, *flags):
     return scores, {name: [json.loads(line)["filtered_resps"] for line in lines[name]] for name in TASKS}
 
 
-def test_lm_evaluation_harness_scores_as_it_does_through_transformers(smol, tmp_path):
+def test_lm_evaluation_harness_scores_as_it_does_through_transformers(tessera, tmp_path):
+    """Both run in fp32."""
     data = tmp_path / "questions.jsonl"
     data.write_text("".join(json.dumps({"text": text, "choices": choices}) + "\n" for text, choices in QUESTIONS))
     for name, task in TASKS.items():
@@ -52,7 +55,10 @@ def test_lm_evaluation_harness_scores_as_it_does_through_transformers(smol, tmp_
         rest = {"task": name, "doc_to_text": "{{text}}", "metric_list": [{"metric": task["metric"]}]}
         (tmp_path / f"{name}.yaml").write_text(json.dumps(settings | source | rest))
 
-    ours, our_answers = evaluate(tmp_path, "local-completions", f"model={MODEL},base_url={smol.url}/v1/completions")
+    command = [tessera, "serve", MODEL, "--port=0", "--device=cpu", "--kv-tokens=2048", "--dtype=fp32"]
+    with Server(command, os.environ, tmp_path / "log") as server:
+        settings = f"model={MODEL},base_url={server.ready().url}/v1/completions"
+        ours, our_answers = evaluate(tmp_path, "local-completions", settings)
     theirs, their_answers = evaluate(tmp_path, "hf", f"pretrained={MODEL},dtype=float32", "--device=cpu")
     assert ours == theirs
     assert 0 < ours["choose"] < 1
