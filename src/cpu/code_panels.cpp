@@ -1,6 +1,7 @@
 #include "cpu/code_panels.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <vector>
 
@@ -28,7 +29,7 @@ CodePanels::CodePanels(const Weight& weight, const Packing& packing) : weight_(w
   const int num_blocks = ceil_div(weight.num_inputs, block_inputs);
   blocks_per_group_ = how.group_size == 0 ? num_blocks : how.group_size / block_inputs;
   block_bytes_ = 2 * packing.lanes * block_inputs / (how.codes == Codes::int4 ? 2 : 1);
-  head_bytes_ = 2 * packing.lanes * (how.zero_points ? 6 : 4);
+  head_bytes_ = 2 * packing.lanes * (how.zero_points && how.codes != Codes::int4 ? 6 : 4);
   panel_bytes_ = int64_t{head_bytes_} * how.num_groups(weight.num_inputs) + int64_t{block_bytes_} * num_blocks;
 }
 
@@ -42,13 +43,23 @@ void CodePanels::write(int32_t row, const uint8_t* codes, const float* scales, c
   std::byte* to = panel(index);
   for (int first = 0, group_end = 0; first < num_inputs; first += block_inputs) {
     if (first == group_end) {
-      std::memcpy(to + slot, scales++, sizeof(float));
-      if (weight_.quantization.zero_points) {
-        const auto zero_point = static_cast<int16_t>(*zero_points++ + (kind == Codes::int8 ? 128 : 0));
+      group_end += blocks_per_group() * block_inputs;
+      // Products take the zero point off a group's sum in floats. Without a scale, zeros still give exactly 0.
+      const auto zero = static_cast<uint8_t>(weight_.quantization.zero_points ? *zero_points
+                                             : kind == Codes::int4            ? 8
+                                                                              : 0);
+      const bool is_zero = std::all_of(codes + first, codes + std::min(group_end, num_inputs),
+                                       [&](uint8_t code) { return code == zero; });
+      auto scale = std::bit_cast<uint32_t>(is_zero ? 0.f : *scales);
+      ++scales;
+      if (weight_.quantization.zero_points && kind == Codes::int4) {
+        scale = ((scale + 8) & ~15u) | *zero_points++;
+      } else if (weight_.quantization.zero_points) {
+        const auto zero_point = static_cast<int16_t>(*zero_points++ + 128);
         std::memcpy(to + 8 * lanes + 4 * lane + 2 * vector, &zero_point, sizeof zero_point);
       }
+      std::memcpy(to + slot, &scale, sizeof scale);
       to += head_bytes_;
-      group_end += blocks_per_group() * block_inputs;
     }
     uint32_t fours[block_inputs / 4] = {};
     if (first + block_inputs <= num_inputs) {

@@ -1,9 +1,11 @@
 // How the CPU stores a quantized weight: in the panels of weights.h, each of which is a run of groups. A group holds
 //   fp32 scales         [two vectors][lanes]
-//   int16 zero points   [lanes][two vectors], if the weight has them
+//   int16 zero points   [lanes][two vectors], if the weight has them and is not int4
 //   blocks of 32 inputs [steps][two vectors][lanes][4 bytes]
 // so that a lane holds what one integer dot product takes. A step is four inputs, or in int4 eight, the later four in
 // the high nibbles. Codes are unsigned, as the instructions want them: int8's and their zero points are 128 higher.
+// An int4 zero point takes the place of its scale's last four bits, which saves 3% of what a step reads. A scale that
+// was stored in 16 bits loses nothing, and any other less than a millionth.
 #pragma once
 
 #include <cstdint>
@@ -28,6 +30,9 @@ class CodePanels {
   int group_offset(unsigned block) const {
     return block / blocks_per_group_ * (head_bytes_ + blocks_per_group_ * block_bytes_);
   }
+
+  // The end of the group that a block is in.
+  int group_end(unsigned block) const { return (block / blocks_per_group_ + 1) * blocks_per_group_; }
 
   int64_t panel_bytes() const { return panel_bytes_; }
   int head_bytes() const { return head_bytes_; }

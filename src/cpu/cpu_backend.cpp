@@ -15,8 +15,10 @@ namespace {
 
 const Kernels& kernels_of([[maybe_unused]] CpuPath path) {
 #ifdef __x86_64__
+  if (path == CpuPath::amx) return amx_kernels;
   if (path == CpuPath::avx512_bf16) return avx512_bf16_kernels;
   if (path == CpuPath::avx512) return avx512_kernels;
+  if (path == CpuPath::avx512_bw) return avx512_bw_kernels;
   if (path == CpuPath::avx2) return avx2_kernels;
 #endif
   return portable_kernels;
@@ -51,6 +53,7 @@ class CpuBackend final : public SamplingBackend {
     Workspace workspace(scratch);
     context_ = carve(workload, workspace);
     context_.pool = &pool_;
+    context_.reads_one_stream = kernels_.packing.lanes == 16 && is_amd();
   }
 
   const Stream& stream() const override { return stream_; }
@@ -58,12 +61,12 @@ class CpuBackend final : public SamplingBackend {
   Buffer allocate_staging(int64_t bytes) override { return stream_.allocate(bytes); }
 
   int64_t weight_bytes(const Weight& weight) const override {
+    if (weight.num_inputs > max_rounded_pieces * block_depth) {
+      fail("a weight has {} inputs, but the CPU back end runs at most {}", weight.num_inputs,
+           max_rounded_pieces * block_depth);
+    }
     if (!is_quantized(weight)) return panels(weight).bytes();
     check_supported(weight.quantization);
-    if (weight.num_inputs > max_input_blocks * block_inputs) {
-      fail("a quantized weight has {} inputs, but the CPU back end runs at most {}", weight.num_inputs,
-           max_input_blocks * block_inputs);
-    }
     return code_panels(weight).bytes();
   }
 
@@ -193,7 +196,7 @@ class CpuBackend final : public SamplingBackend {
   Context carve(const Workload& workload, Workspace& workspace) const {
     return {.scratch = workspace.take<ThreadScratch>(pool_.num_threads()),
             .first_tiles = workspace.take<int32_t>(workload.limits.max_slices + 1),
-            .input_blocks = workspace.take<InputBlock>(max_input_blocks),
+            .rounded = workspace.take<std::byte>(rounded_bytes),
             .partials = workspace.take<float>(max_partial_floats)};
   }
 
@@ -210,7 +213,7 @@ CpuPath requested_path() {
   for (const CpuPath path : cpu_paths) {
     if (name_of(path) == name) return path;
   }
-  fail("TESSERA_CPU_PATH is {:?}. Set it to portable, avx2, avx512 or avx512bf16, or unset it.",
+  fail("TESSERA_CPU_PATH is {:?}. Set it to portable, avx2, avx512bw, avx512, avx512bf16 or amx, or unset it.",
        std::string_view(name));
 }
 
@@ -218,7 +221,7 @@ CpuPath requested_path() {
 }  // namespace cpu
 
 std::string_view name_of(CpuPath path) {
-  constexpr std::array names{"portable", "avx2", "avx512", "avx512bf16"};
+  constexpr std::array names{"portable", "avx2", "avx512bw", "avx512", "avx512bf16", "amx"};
   return names.at(static_cast<size_t>(path));
 }
 
@@ -226,21 +229,23 @@ CpuPath best_cpu_path() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c")) {
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-                        __builtin_cpu_supports("avx512vnni");
+                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
     if (!avx512) return CpuPath::avx2;
-    return __builtin_cpu_supports("avx512bf16") ? CpuPath::avx512_bf16 : CpuPath::avx512;
+    if (!__builtin_cpu_supports("avx512vnni")) return CpuPath::avx512_bw;
+    if (!__builtin_cpu_supports("avx512bf16")) return CpuPath::avx512;
+    return cpu::enable_amx() ? CpuPath::amx : CpuPath::avx512_bf16;
   }
 #endif
   return CpuPath::portable;
 }
 
 CpuPath fastest_cpu_path() {
+  const CpuPath best = best_cpu_path();
 #ifdef __x86_64__
-  // A Xeon multiplies pairs of bf16 more slowly than it widens them and multiplies floats.
-  if (__builtin_cpu_is("intel")) return std::min(best_cpu_path(), CpuPath::avx512);
+  // A Xeon's vector units multiply pairs of bf16 more slowly than they widen them and multiply floats.
+  if (best == CpuPath::avx512_bf16 && __builtin_cpu_is("intel")) return CpuPath::avx512;
 #endif
-  return best_cpu_path();
+  return best;
 }
 
 std::unique_ptr<Backend> make_cpu_backend(int num_threads) {

@@ -12,8 +12,9 @@
 namespace tessera {
 
 // In rising order: a processor that has a path has those before it.
-enum class CpuPath : uint8_t { portable, avx2, avx512, avx512_bf16 };
-inline constexpr std::array cpu_paths{CpuPath::portable, CpuPath::avx2, CpuPath::avx512, CpuPath::avx512_bf16};
+enum class CpuPath : uint8_t { portable, avx2, avx512_bw, avx512, avx512_bf16, amx };
+inline constexpr std::array cpu_paths{CpuPath::portable, CpuPath::avx2,        CpuPath::avx512_bw,
+                                      CpuPath::avx512,   CpuPath::avx512_bf16, CpuPath::amx};
 
 inline constexpr int max_cpu_threads = 1024;
 

@@ -57,6 +57,7 @@ struct Fp16 {
 // A task multiplies at most [block_rows, block_depth] by [block_depth, block_columns] at a time. The left operand
 // stays in the second-level cache.
 inline constexpr int block_rows = 72;
+inline constexpr int matrix_block_rows = 128;  // with AMX, which would otherwise wait for the weights
 inline constexpr int block_depth = 768;
 inline constexpr int block_columns = 512;
 // Constants, so that one register addresses every row; odd numbers of cache lines, so that rows share no cache set.
@@ -71,27 +72,38 @@ inline constexpr int max_partial_floats = 1 << 20;
 
 struct alignas(128) ThreadScratch {
   float left[block_rows * left_stride];
-  float sums[block_rows * sums_stride];
-  float right[max_head_size * block_keys];  // widened keys or values, or a dequantized panel
-};
-
-// Consecutive inputs of a row as an integer product takes them: input = signed code * scale.
-struct InputBlock {
-  uint8_t codes[block_inputs];
-  float scale;
-  float negated_sum;  // of the codes, for the weight's zero point to multiply
+  float sums[matrix_block_rows * sums_stride];
+  float right[max_head_size * block_keys];  // widened keys or values, or a piece of a panel in another form
 };
 
 inline constexpr int depth_blocks = block_depth / block_inputs;
-// Rows are rounded as many at a time as fit in this, which is therefore a bound on one row.
-inline constexpr int max_input_blocks = 2048 * depth_blocks;
+
+// A piece of a row, block_depth inputs long, as an integer product takes it: input = signed code * its block's scale.
+struct alignas(64) CodedInputs {
+  uint8_t codes[block_depth];
+  float scales[depth_blocks];
+  // For a zero point to multiply. Each is of the inputs that share a group of the weight, at the first of their blocks.
+  float negated_sums[depth_blocks];
+};
+
+// The same in bf16. It too is an odd number of cache lines.
+struct alignas(64) PairedInputs {
+  Bf16Pair pairs[block_depth / 2 + 16];
+};
+
+// Rows are rounded as many at a time as have this many pieces, which is therefore a bound on one row.
+inline constexpr int max_rounded_pieces = 4096;
+inline constexpr int matrix_rows = 16;  // AMX reads whole matrices, even past the last row
+inline constexpr int rounded_bytes = (max_rounded_pieces + matrix_rows) * sizeof(PairedInputs);
 
 struct Context {
   ThreadPool* pool = nullptr;
-  ThreadScratch* scratch = nullptr;    // [thread]
-  int32_t* first_tiles = nullptr;      // [max_slices + 1], for attention
-  InputBlock* input_blocks = nullptr;  // [num_inputs / block_depth][rows][depth_blocks]
-  float* partials = nullptr;           // [max_partial_floats], for attention
+  ThreadScratch* scratch = nullptr;  // [thread]
+  int32_t* first_tiles = nullptr;    // [max_slices + 1], for attention
+  std::byte* rounded = nullptr;      // [num_inputs / block_depth][rows] of CodedInputs or PairedInputs
+  float* partials = nullptr;         // [max_partial_floats], for attention
+  // Whether a lone row's integer product takes one panel at a time, which is up to a tenth faster on Zen 4.
+  bool reads_one_stream = false;
 };
 
 struct Kernels {
@@ -107,8 +119,10 @@ struct Kernels {
 
 extern const Kernels portable_kernels;
 extern const Kernels avx2_kernels;
+extern const Kernels avx512_bw_kernels;
 extern const Kernels avx512_kernels;
 extern const Kernels avx512_bf16_kernels;
+extern const Kernels amx_kernels;
 
 inline float* row_of(const Matrix& matrix, int64_t row) { return static_cast<float*>(matrix.row(row)); }
 

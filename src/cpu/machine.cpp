@@ -2,7 +2,11 @@
 
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include <algorithm>
 #include <fstream>
@@ -87,6 +91,26 @@ int64_t available_memory_bytes(const path& root) {
     }
   }
   return bytes;
+}
+
+bool is_amd() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+bool enable_amx() {
+#ifdef __x86_64__
+  constexpr unsigned bf16_tiles_and_int8 = 1 << 22 | 1 << 24 | 1 << 25;
+  constexpr int request_permission = 0x1023, tile_data = 18;  // headers before Linux 5.16 have no names for these
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (d & bf16_tiles_and_int8) == bf16_tiles_and_int8 &&
+         syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+#else
+  return false;
+#endif
 }
 
 // Only a hint. A small allocation, which starts within a page, is refused, and has no huge page to lose.

@@ -12,6 +12,11 @@ int usable_cores(const std::filesystem::path& root = "/");
 // MemAvailable, or the room under the tightest cgroup limit. Cached files count as room, since they can be dropped.
 int64_t available_memory_bytes(const std::filesystem::path& root = "/");
 
+bool is_amd();
+
+// Whether the processor has AMX and Linux lets this process use it, which this asks for.
+bool enable_amx();
+
 // For memory that fills from many places at once, such as a KV cache: a huge page would be spent at each of them.
 void use_small_pages(void* data, int64_t bytes);
 

@@ -1,4 +1,4 @@
-// The vector layer for AVX-512 with VNNI, and the two instructions that the path with BF16 adds to it.
+// AVX-512 with VNNI, and the instructions that the paths with BF16 and AMX add to it.
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -6,36 +6,10 @@
 
 TESSERA_BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vl,avx512vnni,avx2,fma,f16c")
 
+#include "cpu/avx512.h"
+
 namespace tessera::cpu {
 namespace {
-
-constexpr int lanes = 16;
-constexpr int tile_rows = 12;  // 24 sums in 32 registers
-using Floats = float __attribute__((vector_size(4 * lanes)));
-using Ints = int32_t __attribute__((vector_size(4 * lanes)));
-
-__m256i load_halves(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
-
-// The forms with a mask compile to the same instructions, and spare GCC 12 a false warning about its own header.
-constexpr __mmask16 all_lanes = 0xffff;
-
-Floats splat(float value) { return _mm512_set1_ps(value); }
-Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-Floats load(const Bf16* from) { return Floats(Ints(_mm512_maskz_cvtepu16_epi32(all_lanes, load_halves(from))) << 16); }
-Floats load(const Fp16* from) { return _mm512_maskz_cvtph_ps(all_lanes, load_halves(from)); }
-void store(Fp16* to, Floats values) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
-                      _mm512_maskz_cvtps_ph(all_lanes, values, _MM_FROUND_TO_NEAREST_INT));
-}
-uint32_t lane_bits(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
-
-Ints load_bytes(const void* from) {
-  return Ints(_mm512_maskz_cvtepi8_epi32(all_lanes, _mm_loadu_si128(static_cast<const __m128i*>(from))));
-}
-
-void store_bytes(void* to, Ints values) {
-  _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(all_lanes, __m512i(values)));
-}
 
 // GCC 12 copies the sum before and after the intrinsic.
 template <int Bits>
@@ -60,14 +34,50 @@ Floats multiply_add(Floats a, Floats b, Floats c, Bf16Pair /*in each lane*/) {
   return c;
 }
 
+struct alignas(64) MatrixShapes {
+  uint8_t palette = 1;
+  uint8_t reserved[15] = {};
+  uint16_t row_bytes[16] = {};
+  uint8_t rows[16] = {};
+};
+
+void shape_matrices(const MatrixShapes& shapes) { asm volatile("ldtilecfg %0" ::"m"(shapes)); }
+void release_matrices() { asm volatile("tilerelease"); }
+
+template <int Matrix>
+void clear_matrix() {
+  asm volatile("tilezero %%tmm%c0" ::"i"(Matrix));
+}
+
+template <int Matrix>
+void load_matrix(const void* from, int64_t stride) {
+  asm volatile("tileloadd (%0,%1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(Matrix) : "memory");
+}
+
+template <int Matrix>
+void store_matrix(void* to, int64_t stride) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1)" ::"r"(to), "r"(stride), "i"(Matrix) : "memory");
+}
+
+template <class Piece, int Sums, int Left, int Right>
+void multiply_matrices() {
+  if constexpr (std::is_same_v<Piece, PairedInputs>) {
+    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Left), "i"(Right));
+  } else {
+    asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Left), "i"(Right));
+  }
+}
+
 }  // namespace
 }  // namespace tessera::cpu
 
 #include "cpu/kernels/all.h"
+#include "cpu/kernels/matrix_product.h"
 #include "cpu/kernels/pair_product.h"
 
 TESSERA_END_TARGET
 
 constinit const tessera::cpu::Kernels tessera::cpu::avx512_kernels = all_kernels;
 constinit const tessera::cpu::Kernels tessera::cpu::avx512_bf16_kernels = pair_kernels;
+constinit const tessera::cpu::Kernels tessera::cpu::amx_kernels = matrix_kernels;
 #endif

@@ -54,7 +54,7 @@ TEST_P(CpuConversion, EveryValueWidensExactly) {
   convert(all.data(), dtype_, expected.data(), DType::fp32, count);
   for (float& value : expected) {
     // The instruction that multiplies pairs is defined to read a subnormal number as 0.
-    if (path_ == CpuPath::avx512_bf16 && std::fpclassify(value) == FP_SUBNORMAL) value = 0;
+    if (path_ >= CpuPath::avx512_bf16 && std::fpclassify(value) == FP_SUBNORMAL) value = 0;
   }
   expect_same(actual, expected);
 }

@@ -338,7 +338,7 @@ TEST_P(CpuInvariance, ACacheHitChangesNothing) {
   }
 }
 
-// The last path differs from the one before it only in plain bf16.
+// The path with BF16 differs from the one before it only in plain bf16.
 std::vector<std::tuple<CpuPath, Recipe>> paths_and_recipes() {
   std::vector<std::tuple<CpuPath, Recipe>> all;
   for (const CpuPath path : cpu_paths) {

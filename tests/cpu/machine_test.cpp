@@ -9,7 +9,9 @@
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
+#include <iterator>
 #include <latch>
+#include <set>
 
 #include "base/error.h"
 #include "cpu/cpu_backend.h"
@@ -29,6 +31,21 @@ testing::AssertionResult refuses(const Action& action, std::string_view words) {
            << error.what();
   }
   return testing::AssertionFailure() << "it was accepted";
+}
+
+TEST(CpuBackend, TheBestPathIsTheOneThatLinuxLists) {
+  std::ifstream file("/proc/cpuinfo");
+  const std::set<std::string> flags{std::istream_iterator<std::string>(file), {}};
+  std::string_view expected = "portable";
+  for (const auto& [flag, path] : {std::pair{"avx2", "avx2"},
+                                   {"avx512bw", "avx512bw"},
+                                   {"avx512_vnni", "avx512"},
+                                   {"avx512_bf16", "avx512bf16"},
+                                   {"amx_int8", "amx"}}) {
+    if (!flags.contains(flag)) break;
+    expected = path;
+  }
+  EXPECT_EQ(name_of(best_cpu_path()), expected);
 }
 
 TEST(CpuBackend, TheEnvironmentChoosesAPathOrIsRefused) {

@@ -66,6 +66,7 @@ std::vector<Target> targets(bool cpu, bool gpu) {
   for (const CpuPath path : cpu_paths) {
     for (const DType dtype : {DType::fp32, DType::bf16, DType::fp16}) {
       if (path == CpuPath::avx512_bf16 && dtype != DType::bf16) continue;  // the same kernels as the path before it
+      if (path == CpuPath::amx && dtype == DType::fp32) continue;
       if (cpu && path <= best_cpu_path()) all.push_back({path, dtype});
     }
   }

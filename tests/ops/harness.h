@@ -178,7 +178,8 @@ class Device {
  private:
   std::unique_ptr<Backend> backend_;
   bool is_gpu_ = backend_->info().is_gpu;
-  bool has_pairs_ = backend_->info().name.find(name_of(CpuPath::avx512_bf16)) != std::string::npos;
+  bool has_pairs_ = backend_->info().name.find(name_of(CpuPath::avx512_bf16)) != std::string::npos ||
+                    backend_->info().name.find(name_of(CpuPath::amx)) != std::string::npos;
   Workload workload_;
   Buffer scratch_;
   std::vector<Buffer> buffers_;

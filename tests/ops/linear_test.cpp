@@ -19,9 +19,9 @@ constexpr Quantization w4a8{Codes::int4, InputCodes::fp8, true, 128};
 constexpr Quantization quantized_kinds[] = {fp8, fp8_blocks, int8, w8a16, w4a16, w4a8};
 constexpr Quantization all_kinds[] = {{}, fp8, fp8_blocks, int8, w8a16, w4a16, w4a8};
 
-// The GPU has a kernel for each height of tile. The CPU has few, and nine of its paths and types to get through.
+// The GPU has a kernel for each height of tile. The CPU has few, and a dozen paths and types to get through.
 std::vector<int> tile_rows(const Device& device) {
-  return device.is_gpu() ? std::vector{1, 16, 17, 33, 100, 129, 300} : std::vector{1, 19};
+  return device.is_gpu() ? std::vector{1, 16, 17, 33, 100, 129, 300} : std::vector{1, 6, 19, 35};
 }
 
 std::vector<int> ragged_rows() { return {1, 2, 7, 8, 9, 16, 17, 33, 64, 65, 128, 129, 200, 256, 257, 700, 2100}; }
@@ -368,7 +368,7 @@ TEST_P(Ops, LinearGivesEachExpertItsOwnRows) {
 
 // More rows than the CPU rounds at a time, with an expert on both sides of the cut.
 TEST_P(CpuOps, QuantizedLinearTakesManyRows) {
-  check_packed(device(), {.num_outputs = 8, .num_inputs = 8, .quantization = int8, .expert_shares = {2, 1}}, {2600});
+  check_packed(device(), {.num_outputs = 8, .num_inputs = 8, .quantization = int8, .expert_shares = {2, 1}}, {5200});
 }
 
 TEST_P(GpuOps, LargeLinearProjectsQkv) {

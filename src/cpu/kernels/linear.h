@@ -17,6 +17,23 @@ struct LinearTask {
   int64_t expert_panel = 0;  // the expert's first
   int first_panel = 0;       // of the expert's
   int num_panels = 0;
+  const std::byte* rounded = nullptr;  // the first row's first piece, if the method rounds its inputs
+  int64_t depth_bytes = 0;             // from there to its next
+  bool reads_one_stream = false;
+
+  template <class Piece>
+  const Piece* pieces(int input) const {
+    return reinterpret_cast<const Piece*>(rounded + input / block_depth * depth_bytes);
+  }
+};
+
+// A way to multiply. All tasks share what `round` makes of each piece of each row.
+struct Method {
+  void (*sum)(const Linear& op, const LinearTask& task, ThreadScratch& scratch) = nullptr;
+  void (*round)(const Linear& op, int row, int first, void* piece) = nullptr;
+  int piece_bytes = 0;
+  int max_rows = block_rows;  // of a task
+  int row_multiple = tile_rows;
 };
 
 // What a row of the inputs is multiplied by, beside the weight.
@@ -119,57 +136,72 @@ inline bool takes_integers(const Weight& weight) {
   return (how.codes == Codes::int8 || how.codes == Codes::int4) && weight.dtype != DType::fp32;
 }
 
-// Up to block_depth of a row's inputs. Those that come as codes keep them, and make one span.
-inline void round_inputs(const Linear& op, int row, int first, InputBlock* blocks) {
+// Inputs that come as codes keep them.
+inline void round_to_codes(const Linear& op, int row, int first, void* piece) {
+  CodedInputs& to = *static_cast<CodedInputs*>(piece);
+  const CodePanels panels(op.weight, {.lanes = lanes});
   const bool are_codes = op.weight.quantization.input == InputCodes::int8;
   const int depth = std::min(block_depth, op.weight.num_inputs - first);
+  const int num_blocks = ceil_div(depth, block_inputs);
   alignas(64) float values[block_depth];
   read_inputs(op, row, first, depth, values);
-  std::fill(values + depth, values + round_up(depth, block_inputs), 0.f);
-  for (int index = 0; index * block_inputs < depth; ++index) {
-    const float* from = values + index * block_inputs;
-    InputBlock& block = blocks[index];
-    block.scale = are_codes ? 1 : symmetric_scale(largest_magnitude(from, block_inputs), false);
-    const float inverse = 1 / block.scale;
+  std::fill(values + depth, values + num_blocks * block_inputs, 0.f);
+  int group_end = panels.group_end(first / block_inputs) - first / block_inputs;
+  for (int block = 0; block < num_blocks; group_end += panels.blocks_per_group()) {
+    float& negated_sum = to.negated_sums[block];
     Floats sum{};
-    for (int i = 0; i < block_inputs; i += lanes) {
-      const Ints codes = nearest_integers(load(from + i) * inverse);
-      store_bytes(block.codes + i, codes);
-      sum += to_floats(codes);
+    for (; block < std::min(group_end, num_blocks); ++block) {
+      const float* from = values + block * block_inputs;
+      const float scale = are_codes ? 1 : symmetric_scale(largest_magnitude(from, block_inputs), false);
+      const float inverse = 1 / scale;
+      to.scales[block] = scale;
+      for (int i = 0; i < block_inputs; i += lanes) {
+        const Ints codes = nearest_integers(load(from + i) * inverse);
+        store_bytes(to.codes + block * block_inputs + i, codes);
+        sum = multiply_add(to_floats(codes), splat(scale), sum);
+      }
     }
-    block.negated_sum = -sum_of(sum);
-    if (are_codes && index > 0) blocks[0].negated_sum += block.negated_sum;
+    negated_sum = -sum_of(sum);
   }
 }
 
-// `inputs` are those of the rows `rounded`.
-inline void sum_in_integers(const Linear& op, const LinearTask& task, const InputBlock* inputs, RowRange rounded,
-                            float* sums) {
-  const Quantization& how = op.weight.quantization;
-  const CodePanels panels(op.weight, {.lanes = lanes});
-  const int num_blocks = ceil_div(op.weight.num_inputs, block_inputs);
-  for (int row = 0; row < task.rows.count; ++row) {
-    std::fill_n(sums + row * sums_stride, task.num_panels * panel_width, 0.f);
-  }
-  for (int i = 0, together = 0; i < task.num_panels; i += together) {
-    together = task.rows.count == 1 && i + lone_row_panels <= task.num_panels ? lone_row_panels : 1;
-    for (int block = 0; block < num_blocks; block += depth_blocks) {
-      const int count = std::min(depth_blocks, num_blocks - block);
-      const CodeProduct product{
-          .left = inputs + block * rounded.count + (task.rows.first - rounded.first) * depth_blocks,
-          .num_rows = task.rows.count,
-          .first_block = block,
-          .num_blocks = count,
-          .span = how.input == InputCodes::int8 ? count : 1,
-          .panels = panels,
-          .how = how,
-          .panel = panels.panel(task.expert_panel + task.first_panel + i),
-          .num_panels = together,
-          .sums = sums + i * panel_width};
-      how.codes == Codes::int4 ? multiply_codes<4>(product) : multiply_codes<8>(product);
-    }
+inline void clear_sums(const LinearTask& task, int num_rows, ThreadScratch& scratch) {
+  for (int row = 0; row < num_rows; ++row) {
+    std::fill_n(scratch.sums + row * sums_stride, task.num_panels * panel_width, 0.f);
   }
 }
+
+// Of the task's rows from `input` on, and one of its panels.
+inline CodeProduct code_product(const Linear& op, const LinearTask& task, const CodePanels& panels, int panel,
+                                int input, ThreadScratch& scratch) {
+  return {.left = task.pieces<CodedInputs>(input),
+          .num_rows = task.rows.count,
+          .first_block = input / block_inputs,
+          .num_blocks = std::min(depth_blocks, ceil_div(op.weight.num_inputs - input, block_inputs)),
+          .panels = panels,
+          .how = op.weight.quantization,
+          .panel = panels.panel(task.expert_panel + task.first_panel + panel),
+          .sums = scratch.sums + panel * panel_width};
+}
+
+inline void sum_in_integers(const Linear& op, const LinearTask& task, ThreadScratch& scratch) {
+  const CodePanels panels(op.weight, {.lanes = lanes});
+  clear_sums(task, task.rows.count, scratch);
+  const auto multiply_panel = [&](int panel, int spacing) {
+    for (int input = 0; input < op.weight.num_inputs; input += block_depth) {
+      CodeProduct product = code_product(op, task, panels, panel, input, scratch);
+      product.spacing = spacing;
+      product.how.codes == Codes::int4 ? multiply_codes<4>(product) : multiply_codes<8>(product);
+    }
+  };
+  // One row reads several runs of panels side by side, so that what is fetched past a panel's end is needed next.
+  const int spacing = task.rows.count == 1 && !task.reads_one_stream ? task.num_panels / lone_row_panels : 0;
+  for (int panel = 0; panel < spacing; ++panel) multiply_panel(panel, spacing);
+  for (int panel = spacing * lone_row_panels; panel < task.num_panels; ++panel) multiply_panel(panel, 0);
+}
+
+constexpr Method in_floats{sum_in_floats};
+constexpr Method in_integers{sum_in_integers, round_to_codes, sizeof(CodedInputs)};
 
 inline RowRange rows_of_expert(const Linear& op, int expert, RowRange within) {
   if (op.expert_offsets == nullptr) return within;
@@ -177,14 +209,11 @@ inline RowRange rows_of_expert(const Linear& op, int expert, RowRange within) {
   return {first, std::max(std::min(op.expert_offsets[expert + 1], within.first + within.count) - first, 0)};
 }
 
-// Fills a task's sums, for a weight that does not take integers.
-using SumTask = void (*)(const Linear& op, const LinearTask& task, ThreadScratch& scratch);
-
-inline void linear_rows(SumTask sum, const Context& context, const Linear& op, RowRange rows) {
+inline void linear_rows(const Method& method, const Context& context, const Linear& op, RowRange rows) {
   const Panels panels(op.weight, {.lanes = lanes});
   int num_blocks = 0;
   for (int expert = 0; expert < op.weight.num_experts; ++expert) {
-    num_blocks += ceil_div(rows_of_expert(op, expert, rows).count, block_rows);
+    num_blocks += ceil_div(rows_of_expert(op, expert, rows).count, method.max_rows);
   }
   // Several tasks a thread even out their speeds.
   const int num_threads = context.pool->num_threads();
@@ -194,25 +223,24 @@ inline void linear_rows(SumTask sum, const Context& context, const Linear& op, R
                            block_columns / panel_width);
   // Neighbouring tasks share their panels, so that weights come from memory once.
   context.pool->run(int64_t{num_blocks} * ceil_div(panels.count(), run), [&](int64_t index, int thread) {
-    LinearTask task{.first_panel = static_cast<int>(index / num_blocks * run)};
+    LinearTask task{.first_panel = static_cast<int>(index / num_blocks * run),
+                    .reads_one_stream = context.reads_one_stream};
     task.num_panels = std::min(run, panels.count() - task.first_panel);
     auto block = static_cast<int>(index % num_blocks);
     for (int expert = 0; block >= 0; ++expert) {
       const RowRange own = rows_of_expert(op, expert, rows);
-      const int count = ceil_div(own.count, block_rows);
+      const int count = ceil_div(own.count, method.max_rows);
       if (block < count) {
-        const int height = round_up(ceil_div(own.count, count), tile_rows);
+        const int height = round_up(ceil_div(own.count, count), method.row_multiple);
         task.rows = {own.first + block * height, std::min(height, own.count - block * height)};
         task.expert_panel = int64_t{expert} * panels.count();
       }
       block -= count;
     }
     ThreadScratch& scratch = context.scratch[thread];
-    if (takes_integers(op.weight)) {
-      sum_in_integers(op, task, context.input_blocks, rows, scratch.sums);
-    } else {
-      sum(op, task, scratch);
-    }
+    task.rounded = context.rounded + int64_t{task.rows.first - rows.first} * method.piece_bytes;
+    task.depth_bytes = int64_t{rows.count} * method.piece_bytes;
+    method.sum(op, task, scratch);
     const int first = task.first_panel * panels.results_per_panel();
     const int end = std::min(first + task.num_panels * panels.results_per_panel(), panels.num_results());
     for (int row = 0; row < task.rows.count; ++row) {
@@ -221,25 +249,26 @@ inline void linear_rows(SumTask sum, const Context& context, const Linear& op, R
   });
 }
 
-inline void linear_with(SumTask sum, const Context& context, const Linear& op) {
+inline void linear_with(const Method& method, const Context& context, const Linear& op) {
   const int num_rows = op.expert_offsets != nullptr ? op.expert_offsets[op.weight.num_experts] : op.out.num_rows;
-  const bool integers = takes_integers(op.weight);
   const int num_depths = ceil_div(op.weight.num_inputs, block_depth);
-  const int max_rows = integers ? max_input_blocks / (num_depths * depth_blocks) : num_rows;
+  const int max_rows = method.round != nullptr ? max_rounded_pieces / num_depths : num_rows;
   for (int first = 0; first < num_rows; first += max_rows) {
     const RowRange rows{first, std::min(max_rows, num_rows - first)};
-    if (integers) {
+    if (method.round != nullptr) {
       for_each_row(*context.pool, num_depths * rows.count, block_depth / 2, [&](int64_t index) {
-        round_inputs(op, first + static_cast<int>(index % rows.count),
-                     static_cast<int>(index / rows.count) * block_depth, context.input_blocks + index * depth_blocks);
+        method.round(op, first + static_cast<int>(index % rows.count),
+                     static_cast<int>(index / rows.count) * block_depth, context.rounded + index * method.piece_bytes);
       });
     }
-    linear_rows(sum, context, op, rows);
+    linear_rows(method, context, op, rows);
   }
   quantize(context, op.out.first_rows(num_rows), op.quantized);
 }
 
-inline void linear(const Context& context, const Linear& op) { linear_with(sum_in_floats, context, op); }
+inline void linear(const Context& context, const Linear& op) {
+  linear_with(takes_integers(op.weight) ? in_integers : in_floats, context, op);
+}
 
 }  // namespace
 }  // namespace tessera::cpu

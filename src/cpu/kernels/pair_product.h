@@ -9,6 +9,25 @@
 namespace tessera::cpu {
 namespace {
 
+inline bool is_plain_bf16(const Weight& weight) {
+  return weight.dtype == DType::bf16 && weight.quantization.codes == Codes::none;
+}
+
+// Zeros fill up the last vector.
+inline void round_to_pairs(const Linear& op, int row, int first, void* piece) {
+  const int depth = std::min(block_depth, op.weight.num_inputs - first);
+  const float* values = row_of(op.in, row) + first;
+  float ordered[block_depth];
+  if (op.input_order != nullptr) {
+    read_inputs(op, row, first, depth, ordered);
+    values = ordered;
+  }
+  for (int i = 0; i < depth; i += 2 * lanes) {
+    store(static_cast<float*>(piece) + i / 2,
+          to_pairs(load(values + i, depth - i), load(values + i + lanes, depth - i - lanes)));
+  }
+}
+
 // A pair takes the place of a float in `left`, and of an element in a panel.
 inline void sum_in_pairs(const Linear& op, const LinearTask& task, ThreadScratch& scratch) {
   const Panels panels(op.weight, {.lanes = lanes, .pairs_inputs = true});
@@ -16,21 +35,12 @@ inline void sum_in_pairs(const Linear& op, const LinearTask& task, ThreadScratch
   const Bf16Pair* weights =
       static_cast<const Bf16Pair*>(op.weight.data) + (task.expert_panel + task.first_panel) * panel_pairs;
   for (int input = 0; input < op.weight.num_inputs; input += block_depth) {
-    const int depth = std::min(block_depth, op.weight.num_inputs - input);
     for (int row = 0; row < task.rows.count; ++row) {
-      float* left = scratch.left + row * left_stride;
-      const float* values = row_of(op.in, task.rows.first + row) + input;
-      if (op.input_order != nullptr) {
-        read_inputs(op, task.rows.first + row, input, depth, left);
-        values = left;
-      }
-      for (int i = 0; i < depth; i += 2 * lanes) {
-        store(left + i / 2, to_pairs(load(values + i, depth - i), load(values + i + lanes, depth - i - lanes)));
-      }
+      round_to_pairs(op, task.rows.first + row, input, scratch.left + row * left_stride);
     }
     multiply<Bf16Pair>({.left = scratch.left,
                         .num_rows = task.rows.count,
-                        .depth = ceil_div(depth, 2),
+                        .depth = ceil_div(std::min(block_depth, op.weight.num_inputs - input), 2),
                         .right = weights + input / 2 * panel_width,
                         .num_panels = task.num_panels,
                         .panel_stride = panel_pairs,
@@ -41,8 +51,7 @@ inline void sum_in_pairs(const Linear& op, const LinearTask& task, ThreadScratch
 }
 
 inline void linear_in_pairs(const Context& context, const Linear& op) {
-  const bool is_bf16 = op.weight.dtype == DType::bf16 && op.weight.quantization.codes == Codes::none;
-  linear_with(is_bf16 ? sum_in_pairs : sum_in_floats, context, op);
+  is_plain_bf16(op.weight) ? linear_with({sum_in_pairs}, context, op) : linear(context, op);
 }
 
 constexpr Kernels pair_kernels = [] {
