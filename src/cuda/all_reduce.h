@@ -12,7 +12,8 @@ namespace tessera::cuda {
 Queue& queue_of(Backend& backend);
 
 inline constexpr int max_peers = 8;
-// All of them fit any supported GPU at once, so none waits for a peer's block that cannot start.
+// A block waits only for its peers' blocks of the same number. Where they do not all fit at once, as on an L4's 58 SMs,
+// this relies on their starting in order.
 inline constexpr int max_reduce_blocks = 64;
 
 // Why the kernels have stopped waiting. It lies in host memory that they can reach.

@@ -52,6 +52,39 @@ TEST_F(Catalogue, FindsAndRunsAKernelForEveryOrderAndAlignment) {
   }
 }
 
+TEST_F(Catalogue, ReachesElementsPast32Bits) {
+  constexpr int32_t side = 264;
+  constexpr int64_t stride = (int64_t{1} << 24) + 64, line_bytes = side * sizeof(bf16);
+  size_t free_bytes = 0, total_bytes = 0;
+  cudaMemGetInfo(&free_bytes, &total_bytes);
+  if (free_bytes < (side + 8) * stride * sizeof(bf16)) GTEST_SKIP() << "it needs 9 GB of the GPU's memory";
+  int major = 0;
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
+  // The lines of all three matrices lie side by side.
+  profile::Bytes memory(side * stride * sizeof(bf16));
+  bf16* const wide_a = static_cast<bf16*>(memory.data());
+  bf16 *const wide_b = wide_a + side, *const wide_d = wide_b + side;
+  const auto spread = [&](bf16* to, auto& from) {
+    return cudaMemcpy2D(to, stride * sizeof(bf16), from.view().data, line_bytes, line_bytes, side, cudaMemcpyDefault);
+  };
+  for (const CatalogueEntry& entry : catalogue()) {
+    for (int orders = 0; orders < 8 && entry.operands == ElementType::bf16; ++orders) {
+      auto a = random_matrix({side, side}, orders & 1, 1), b = random_matrix({side, side}, orders & 2, 2);
+      auto d = random_matrix({side, side}, false, 3), found = d;
+      ASSERT_EQ(spread(wide_a, a) | spread(wide_b, b) | spread(wide_d, d), cudaSuccess);
+      const GemmCall call{.a = {ElementType::bf16, wide_a, {stride, a.view().layout.order}, {side, side}},
+                          .b = {ElementType::bf16, wide_b, {stride, b.view().layout.order}, {side, side}},
+                          .d = {ElementType::bf16, wide_d, {stride, Major::row}, {side, side}},
+                          .options = {.beta = orders & 4 ? 1.0 : 0.0}};
+      if (entry.config.kernel == GemmKernel::hopper && major != 9) continue;
+      ASSERT_STREQ(entry.run(call).error, nullptr);
+      cudaMemcpy2D(found.view().data, line_bytes, wide_d, stride * sizeof(bf16), line_bytes, side, cudaMemcpyDefault);
+      reference_gemm<float>(a.view(), b.view(), d.view(), d.view(), {.beta = orders & 4 ? 1.f : 0.f});
+      EXPECT_TRUE(equal(found.view(), d.view())) << entry.name << ", orders " << orders;
+    }
+  }
+}
+
 TEST_F(Catalogue, ACallThatNoKernelFitsFindsNothing) {
   const CatalogueEntry& first = catalogue()[0];
   const profile::Problem problem(first, {64, 64, 64});

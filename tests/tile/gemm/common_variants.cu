@@ -1,4 +1,8 @@
 // Every kernel and every mode once. The other types and layouts are in the programs that `make acceptance` builds.
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+
 #include "epilogues.cuh"
 
 namespace tessera::tile::test {
@@ -17,4 +21,37 @@ const bool common_variants[] = {
     add<automatic, Either<fp16>, Rows<fp16>, Either<float>, With<void, Stamp, Entry::reduction>>("reduction_fp16"),
 };
 
+namespace {
+
+// Of the kernel that gemm() would launch. It is only captured, so its operands need not exist.
+int threads_with_path(const char* path) {
+  setenv("TESSERA_GPU_PATH", path, 1);
+  auto* const nowhere = reinterpret_cast<bf16*>(4096);
+  const TensorView rows{nowhere, RowMajor{2048}, {2048, 2048}};
+  const TensorView columns{nowhere, ColumnMajor{2048}, {2048, 2048}};
+  cudaGraph_t graph = nullptr;
+  cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeRelaxed);
+  EXPECT_STREQ(gemm(rows, columns, rows, {.stream = cudaStreamPerThread}).error, nullptr);
+  cudaStreamEndCapture(cudaStreamPerThread, &graph);
+  cudaGraphNode_t node = nullptr;
+  size_t num_nodes = 1;
+  cudaGraphGetNodes(graph, &node, &num_nodes);
+  cudaKernelNodeParams launch{};
+  EXPECT_EQ(cudaGraphKernelNodeGetParams(node, &launch), cudaSuccess);
+  cudaGraphDestroy(graph);
+  return launch.blockDim.x;
+}
+
+TEST(GemmChoice, TheForcedPathPassesOverHoppersKernel) {
+  int major = 0;
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
+  if (major != 9) GTEST_SKIP() << "no Hopper GPU";
+  const char* before = std::getenv("TESSERA_GPU_PATH");
+  const std::string kept = before != nullptr ? before : "";
+  EXPECT_EQ(threads_with_path(""), 3 * 128);
+  EXPECT_EQ(threads_with_path("sm80"), 8 * 32);
+  setenv("TESSERA_GPU_PATH", kept.c_str(), 1);
+}
+
+}  // namespace
 }  // namespace tessera::tile::test

@@ -138,9 +138,12 @@ struct MultistageGemm {
   __device__ static void wait_for_stages(int pending) {
     static_assert(max_async_stages == 4);
     if constexpr (compiled_arch >= 800) {
-      if (pending == 0) wait_for_copies<0>();
-      if (pending == 1) wait_for_copies<1>();
-      if (pending == 2) wait_for_copies<2>();
+      // Each of these is a branch before the barrier, so the usual case meets only one.
+      wait_for_copies<2>();
+      if (pending < 2) [[unlikely]] {
+        wait_for_copies<1>();
+        if (pending == 0) wait_for_copies<0>();
+      }
     }
   }
 };
