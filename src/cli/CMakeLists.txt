@@ -9,5 +9,6 @@ tessera_library(cli
 add_executable(tessera main.cpp)
 target_compile_definitions(tessera PRIVATE TESSERA_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tessera PRIVATE tessera_cli CLI11::CLI11)
-# CLI11 is large and runs once: optimising it would only slow the build.
-target_compile_options(tessera PRIVATE -O0)
+# CLI11 is large and runs once, so more would only slow the build. Less would slow the program: the linker keeps this
+# file's copies of the standard library's templates.
+target_compile_options(tessera PRIVATE -O1)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <vector>
 
@@ -44,16 +45,15 @@ void CodePanels::write(int32_t row, const uint8_t* codes, const float* scales, c
   for (int first = 0, group_end = 0; first < num_inputs; first += block_inputs) {
     if (first == group_end) {
       group_end += blocks_per_group() * block_inputs;
-      // Products take the zero point off a group's sum in floats. Without a scale, zeros still give exactly 0.
-      const auto zero = static_cast<uint8_t>(weight_.quantization.zero_points ? *zero_points
-                                             : kind == Codes::int4            ? 8
-                                                                              : 0);
+      const int zero = weight_.quantization.zero_points ? *zero_points : kind == Codes::int4 ? 8 : 0;
       const bool is_zero = std::all_of(codes + first, codes + std::min(group_end, num_inputs),
-                                       [&](uint8_t code) { return code == zero; });
-      auto scale = std::bit_cast<uint32_t>(is_zero ? 0.f : *scales);
-      ++scales;
+                                       [&](uint8_t code) { return code == static_cast<uint8_t>(zero); });
+      // Products take the zero point off a group's sum in floats, so a group of zeros needs a scale of 0 to give
+      // exactly 0. A scale that is not finite stays so.
+      const float value = *scales++ * (is_zero ? 0.f : 1.f);
+      auto scale = std::bit_cast<uint32_t>(value);
       if (weight_.quantization.zero_points && kind == Codes::int4) {
-        scale = ((scale + 8) & ~15u) | *zero_points++;
+        scale = ((scale + (std::abs(value) < 0x1p127f ? 8 : 0)) & ~15u) | *zero_points++;
       } else if (weight_.quantization.zero_points) {
         const auto zero_point = static_cast<int16_t>(*zero_points++ + 128);
         std::memcpy(to + 8 * lanes + 4 * lane + 2 * vector, &zero_point, sizeof zero_point);

@@ -4,8 +4,8 @@
 //   blocks of 32 inputs [steps][two vectors][lanes][4 bytes]
 // so that a lane holds what one integer dot product takes. A step is four inputs, or in int4 eight, the later four in
 // the high nibbles. Codes are unsigned, as the instructions want them: int8's and their zero points are 128 higher.
-// An int4 zero point takes the place of its scale's last four bits, which saves 3% of what a step reads. A scale that
-// was stored in 16 bits loses nothing, and any other less than a millionth.
+// An int4 zero point takes the place of its scale's last four bits, which makes a weight in groups of 128 smaller by
+// 3%. A scale that was stored in 16 bits loses nothing, and any other less than a millionth.
 #pragma once
 
 #include <cstdint>

@@ -225,7 +225,7 @@ std::string_view name_of(CpuPath path) {
   return names.at(static_cast<size_t>(path));
 }
 
-CpuPath best_cpu_path() {
+CpuPath best_cpu_path([[maybe_unused]] bool wants_amx) {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c")) {
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
@@ -233,7 +233,7 @@ CpuPath best_cpu_path() {
     if (!avx512) return CpuPath::avx2;
     if (!__builtin_cpu_supports("avx512vnni")) return CpuPath::avx512_bw;
     if (!__builtin_cpu_supports("avx512bf16")) return CpuPath::avx512;
-    return cpu::enable_amx() ? CpuPath::amx : CpuPath::avx512_bf16;
+    return wants_amx && cpu::enable_amx() ? CpuPath::amx : CpuPath::avx512_bf16;
   }
 #endif
   return CpuPath::portable;
@@ -256,8 +256,9 @@ std::unique_ptr<Backend> make_cpu_backend(int num_threads, CpuPath path) {
   if (num_threads < 0 || num_threads > max_cpu_threads) {
     fail("--threads is {}, but must be from 1 to {}, or 0 for every usable core", num_threads, max_cpu_threads);
   }
-  if (path > best_cpu_path()) {
-    fail("this processor lacks {}. Set TESSERA_CPU_PATH to {}, or unset it.", name_of(path), name_of(best_cpu_path()));
+  if (const CpuPath best = best_cpu_path(path == CpuPath::amx); path > best) {
+    fail("this processor lacks {}{}. Set TESSERA_CPU_PATH to {}, or unset it.", name_of(path),
+         path == CpuPath::amx ? ", or Linux withholds it" : "", name_of(best));
   }
   if (num_threads == 0) num_threads = std::min(cpu::usable_cores(), max_cpu_threads);
   return std::make_unique<cpu::CpuBackend>(num_threads, path);

@@ -24,8 +24,9 @@ inline constexpr Quantization cpu_head_quantization{.codes = Codes::int8};
 
 std::string_view name_of(CpuPath path);
 
-// The last path that this processor has, and the one on which it runs fastest.
-CpuPath best_cpu_path();
+// The last path that this processor has, and the one on which it runs fastest. Asking for AMX changes the whole process
+// for good: its alternate signal stacks must then have room for the matrices.
+CpuPath best_cpu_path(bool wants_amx = true);
 CpuPath fastest_cpu_path();
 
 // Zero threads means as many as affinity and the cgroup allow. The path is the fastest one, unless the environment

@@ -23,7 +23,7 @@ Ints totals(Ints sums) {
   return sums;
 }
 
-// In assembly, so that both paths share one target and all their other kernels.
+// In assembly, so that the three paths share one target and all their other kernels.
 Floats to_pairs(Floats first, Floats second) {
   asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(first) : "v"(second));
   return first;

@@ -1,4 +1,4 @@
-// AVX-512 without VNNI, as the first Xeons had it. Integers are multiplied as in path_avx2.cpp.
+// AVX-512 without VNNI, as Skylake has it. Integers are multiplied as in path_avx2.cpp.
 #ifdef __x86_64__
 #include <immintrin.h>
 

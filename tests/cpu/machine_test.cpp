@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -33,6 +34,8 @@ testing::AssertionResult refuses(const Action& action, std::string_view words) {
   return testing::AssertionFailure() << "it was accepted";
 }
 
+#ifdef __x86_64__
+// A sandbox may list AMX and yet refuse the request for it.
 TEST(CpuBackend, TheBestPathIsTheOneThatLinuxLists) {
   std::ifstream file("/proc/cpuinfo");
   const std::set<std::string> flags{std::istream_iterator<std::string>(file), {}};
@@ -42,11 +45,12 @@ TEST(CpuBackend, TheBestPathIsTheOneThatLinuxLists) {
                                    {"avx512_vnni", "avx512"},
                                    {"avx512_bf16", "avx512bf16"},
                                    {"amx_int8", "amx"}}) {
-    if (!flags.contains(flag)) break;
+    if (!flags.contains(flag) || (path == name_of(CpuPath::amx) && syscall(SYS_arch_prctl, 0x1023, 18) != 0)) break;
     expected = path;
   }
   EXPECT_EQ(name_of(best_cpu_path()), expected);
 }
+#endif
 
 TEST(CpuBackend, TheEnvironmentChoosesAPathOrIsRefused) {
   setenv("TESSERA_CPU_PATH", "portable", 1);

@@ -266,6 +266,24 @@ TEST_P(CpuOps, RoundedInputsKeepANanOrAnInfinity) {
   EXPECT_FALSE(std::isfinite(out[2][0]));
 }
 
+TEST_P(CpuOps, RoundedWeightsKeepAnInfinity) {
+  HostMatrix values{3, 72}, in{2, 72};
+  std::ranges::fill(in.values, 1.f);
+  values[1][40] = std::numeric_limits<float>::infinity();
+  values[2][71] = -std::numeric_limits<float>::infinity();
+  for (const Quantization& how : {w4a16, w8a16, cpu_head_quantization}) {
+    const Linear op{.in = device().matrix(DType::fp32, in),
+                    .weight = weight_for(device(), {.num_outputs = 3, .num_inputs = 72, .quantization = how}),
+                    .out = device().matrix(DType::fp32, 2, 3)};
+    device()->pack_rows(op.weight, 0, {values[0], DType::fp32, 3, 72});
+    device()->linear(op);
+    const HostMatrix out = device().read(op.out);
+    EXPECT_EQ(out[1][0], 0);
+    EXPECT_FALSE(std::isfinite(out[1][1]));
+    EXPECT_FALSE(std::isfinite(out[1][2]));
+  }
+}
+
 // Random codes are seldom small enough to be subnormal.
 TEST_P(Ops, QuantizedLinearReadsEveryFp8Code) {
   if (is_refused(device(), fp8)) return;
@@ -367,8 +385,10 @@ TEST_P(Ops, LinearGivesEachExpertItsOwnRows) {
 }
 
 // More rows than the CPU rounds at a time, with an expert on both sides of the cut.
-TEST_P(CpuOps, QuantizedLinearTakesManyRows) {
-  check_packed(device(), {.num_outputs = 8, .num_inputs = 8, .quantization = int8, .expert_shares = {2, 1}}, {5200});
+TEST_P(CpuOps, LinearTakesManyRows) {
+  for (const Quantization& how : {Quantization{}, int8, w4a16}) {
+    check_packed(device(), {.num_outputs = 8, .num_inputs = 776, .quantization = how, .expert_shares = {2, 1}}, {2600});
+  }
 }
 
 TEST_P(GpuOps, LargeLinearProjectsQkv) {

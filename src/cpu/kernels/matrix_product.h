@@ -216,7 +216,7 @@ inline void multiply_scaled_matrices(const CodeProduct& product, ThreadScratch& 
 inline void sum_integer_matrices(const Linear& op, const LinearTask& task, ThreadScratch& scratch) {
   if (task.rows.count == 1) return sum_in_integers(op, task, scratch);
   const bool are_codes = op.weight.quantization.input == InputCodes::int8;
-  const Matrices matrices(task.rows.count, are_codes ? vector_bytes : block_inputs);
+  const Matrices matrices(are_codes ? task.rows.count : matrix_rows, are_codes ? vector_bytes : block_inputs);
   const CodePanels panels(op.weight, {.lanes = lanes});
   clear_sums(task, round_up(task.rows.count, matrix_rows), scratch);
   for (int panel = 0; panel < task.num_panels; ++panel) {
