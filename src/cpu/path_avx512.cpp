@@ -61,7 +61,7 @@ void store_matrix(void* to, int64_t stride) {
 
 template <class Piece, int Sums, int Left, int Right>
 void multiply_matrices() {
-  if constexpr (std::is_same_v<Piece, PairedInputs>) {
+  if constexpr (std::is_same_v<Piece, PairedInputs>) {  // NOLINT(bugprone-branch-clone): it cannot read assembly
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Left), "i"(Right));
   } else {
     asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Left), "i"(Right));
