@@ -59,7 +59,9 @@ inline void round_row(const Quantization& how, const float* values, int count, u
       above = larger(some, above);
       below = larger(-some, below);
     }
-    const GroupScale group = nearest_scale(how, -largest_of(below), largest_of(above));
+    const float lowest = -largest_of(below), highest = largest_of(above);
+    // No zero point suits an infinite range, whose scale alone carries it on.
+    const GroupScale group = highest - lowest < infinity ? nearest_scale(how, lowest, highest) : GroupScale{infinity};
     encode(values + first, size, how.codes, group, codes + first);
     *scales++ = group.scale;
     *zero_points++ = static_cast<int8_t>(group.zero_point);
