@@ -1,5 +1,8 @@
 #include "cpu/cpu_backend.h"
 
+#include <sys/mman.h>
+
+#include <algorithm>
 #include <cstdlib>
 
 #include "base/format.h"
@@ -59,6 +62,24 @@ class CpuBackend final : public SamplingBackend {
   const Stream& stream() const override { return stream_; }
   Buffer allocate(int64_t bytes) override { return stream_.allocate(bytes); }
   Buffer allocate_staging(int64_t bytes) override { return stream_.allocate(bytes); }
+
+  // Threads that pack neighbouring rows would all meet the same new huge page, and Linux would clear one for each.
+  Buffer allocate_weights(int64_t bytes) override {
+    constexpr int64_t part_bytes = 8 << 20, least_page_bytes = 4096;
+    Buffer buffer = allocate(bytes);
+    pool_.run(ceil_div(bytes, part_bytes), [&](int64_t part, int) {
+      const int64_t end = std::min((part + 1) * part_bytes, bytes);
+      for (int64_t at = part * part_bytes; at < end; at += least_page_bytes) buffer.get()[at] = {};
+    });
+    return buffer;
+  }
+
+  // A huge page would be spent at each place. A small allocation starts within a page, so the hint is refused.
+  Buffer allocate_cache(int64_t bytes) override {
+    Buffer buffer = allocate(bytes);
+    madvise(buffer.get(), bytes, MADV_NOHUGEPAGE);
+    return buffer;
+  }
 
   int64_t weight_bytes(const Weight& weight) const override {
     if (weight.num_inputs > max_rounded_pieces * block_depth) {

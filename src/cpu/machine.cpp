@@ -1,7 +1,6 @@
 #include "cpu/machine.h"
 
 #include <sched.h>
-#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #ifdef __x86_64__
@@ -112,8 +111,5 @@ bool enable_amx() {
   return false;
 #endif
 }
-
-// Only a hint. A small allocation, which starts within a page, is refused, and has no huge page to lose.
-void use_small_pages(void* data, int64_t bytes) { madvise(data, bytes, MADV_NOHUGEPAGE); }
 
 }  // namespace tessera::cpu

@@ -17,7 +17,4 @@ bool is_amd();
 // Whether the processor has AMX and Linux lets this process use it, which this asks for.
 bool enable_amx();
 
-// For memory that fills from many places at once, such as a KV cache: a huge page would be spent at each of them.
-void use_small_pages(void* data, int64_t bytes);
-
 }  // namespace tessera::cpu

@@ -125,7 +125,7 @@ void upload(Backend& backend, T* to, const std::vector<T>& values) {
 
 // Allocates, and fills in what does not come from tensors.
 Layout allocate_weights(const ModelSpec& spec, Backend& backend, DType dtype) {
-  Buffer memory = backend.allocate(weights_bytes(spec, backend, dtype));
+  Buffer memory = backend.allocate_weights(weights_bytes(spec, backend, dtype));
   Layout layout = lay_out(spec, &backend, dtype, memory.get());
   layout.weights.memory = std::move(memory);
   for (const ConstantSlot& slot : layout.constants) upload(backend, slot.data, slot.values);

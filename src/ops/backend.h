@@ -72,6 +72,9 @@ class Backend : public Sampling {
   // Gives the back end its piece of the workspace, before any operation.
   virtual void configure(const Workload& workload, void* scratch) = 0;
   virtual Buffer allocate(int64_t bytes) = 0;
+  // For weights, which fill all of it at once, and for a KV cache, which fills slowly and from many places.
+  virtual Buffer allocate_weights(int64_t bytes) { return allocate(bytes); }
+  virtual Buffer allocate_cache(int64_t bytes) { return allocate(bytes); }
   // Host memory that `upload` and `download` reach without waiting.
   virtual Buffer allocate_staging(int64_t bytes) = 0;
 

@@ -6,8 +6,6 @@
 #include <iterator>
 #include <utility>
 
-#include "cpu/machine.h"
-
 namespace tessera {
 namespace {
 
@@ -32,8 +30,7 @@ Runner::Runner(Backend& backend, const ModelSpec& spec, const Weights& weights, 
       options_(options),
       num_token_ids_(std::min(spec.vocab_size, options.num_token_ids.value_or(spec.vocab_size))),
       workspace_(backend.allocate(memory.workspace_bytes)),
-      kv_memory_(backend.allocate(memory.kv_bytes)) {
-  if (kv_memory_.memory() == Memory::host) cpu::use_small_pages(kv_memory_.get(), memory.kv_bytes);
+      kv_memory_(backend.allocate_cache(memory.kv_bytes)) {
   Workspace pieces(workspace_.get());
   step_ = carve_step_memory(pieces, spec, backend, memory);
   step_.activations.exchange.collectives = options.collectives;

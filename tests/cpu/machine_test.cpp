@@ -81,11 +81,10 @@ TEST(CpuBackend, UntouchedMemoryCostsNothing) {
   EXPECT_LT(num_resident, std::ssize(pages) / 100);
 }
 
-TEST(CpuBackend, SmallPagesAreSpentOneAtATime) {
+TEST(CpuBackend, ACacheIsSpentOneSmallPageAtATime) {
   constexpr int64_t bytes = 64 << 20;
   const auto backend = make_cpu_backend(1, CpuPath::portable);
-  const Buffer buffer = backend->allocate(bytes);
-  use_small_pages(buffer.get(), bytes);
+  const Buffer buffer = backend->allocate_cache(bytes);
   for (int i = 0; i < 8; ++i) buffer.get()[i * bytes / 8] = std::byte{1};
   std::vector<unsigned char> pages(bytes / sysconf(_SC_PAGESIZE));
   ASSERT_EQ(mincore(buffer.get(), bytes, pages.data()), 0);
