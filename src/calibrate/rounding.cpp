@@ -8,14 +8,9 @@
 namespace tessera {
 namespace {
 
-struct Range {
-  float low = 0;
-  float high = 0;
-};
-
-Range range_of(std::span<const float> values) {
-  Range range;
-  for (const float value : values) range = {std::min(range.low, value), std::max(range.high, value)};
+ValueRange range_of(std::span<const float> values) {
+  ValueRange range;
+  for (const float value : values) range.include(value);
   return range;
 }
 
@@ -77,7 +72,7 @@ std::vector<GroupScale> choose_scales(Algebra& algebra, const Quantization& how,
   const int64_t num_groups = how.num_groups(values.num_columns());
   const int32_t group_size = group_size_of(how, values.num_columns());
   std::vector<GroupScale> groups(num_rows * num_groups);
-  std::vector<Range> ranges(num_rows);
+  std::vector<ValueRange> ranges(num_rows);
   const auto scale_for = [&](int32_t row, float kept) {
     const GroupScale group = nearest_scale(how, kept * ranges[row].low, kept * ranges[row].high);
     return GroupScale{storable_scale(group.scale, dtype), group.zero_point};
@@ -172,7 +167,7 @@ void keep_rounding_errors(const Quantization& how, float* row, int32_t num_input
   const int32_t group_size = group_size_of(how, num_inputs);
   for (int32_t first = 0; first < num_inputs; first += group_size) {
     const std::span<const float> values(row + first, std::min(group_size, num_inputs - first));
-    const Range range = range_of(values);
+    const ValueRange range = range_of(values);
     write_errors(how.codes, nearest_scale(how, range.low, range.high), values, row + first);
   }
 }

@@ -36,13 +36,12 @@ __device__ GroupScale scale_of_group(const Weight& weight, const Source& source,
     return {source.codes.scales[at], how.zero_points ? source.codes.zero_points[at] : how.codes == Codes::int4 ? 8 : 0};
   }
   const int32_t size = how.group_size == 0 ? weight.num_inputs : how.group_size;
-  float below = 0, above = 0;
+  ValueRange range;
   for (int32_t column = group * size + threadIdx.x % 32; column < min((group + 1) * size, weight.num_inputs);
        column += 32) {
-    const float value = source.element(row, column);
-    below = fmaxf(below, -value), above = fmaxf(above, value);
+    range.include(source.element(row, column));
   }
-  return nearest_scale(how, -reduce_lanes(below, 32, Max{}), reduce_lanes(above, 32, Max{}));
+  return nearest_scale(how, -reduce_lanes(-range.low, 32, Max{}), reduce_lanes(range.high, 32, Max{}));
 }
 
 __device__ uint32_t pack_scale(const Weight& weight, WeightKind kind, GroupScale group) {

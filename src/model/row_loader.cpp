@@ -38,8 +38,9 @@ void round_row(std::span<const float> row, const Quantization& how, const CodeRo
   const size_t size = how.group_size == 0 ? row.size() : how.group_size;
   for (size_t first = 0; first < row.size(); first += size) {
     const std::span<const float> group = row.subspan(first, std::min(size, row.size() - first));
-    const auto [low, high] = std::ranges::minmax(group);
-    const GroupScale scale = nearest_scale(how, std::min(low, 0.f), std::max(high, 0.f));
+    ValueRange range;
+    for (const float value : group) range.include(value);
+    const GroupScale scale = nearest_scale(how, range.low, range.high);
     to.scales[first / size] = scale.scale;
     to.zero_points[first / size] = static_cast<int8_t>(scale.zero_point);
     std::ranges::transform(group, to.codes + first, [&](float value) { return nearest_code(how.codes, scale, value); });

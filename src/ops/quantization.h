@@ -64,8 +64,21 @@ struct GroupScale {
   int32_t zero_point = 0;
 };
 
-// Round-to-nearest's choice for a group of a weight whose elements lie in [low, high], a range that includes 0.
+// Of some elements and 0. A NaN counts as an infinity.
+struct ValueRange {
+  float low = 0;
+  float high = 0;
+
+  TESSERA_HOST_DEVICE void include(float value) {
+    if (value < low) low = value;
+    if (!(value <= high)) high = value < INFINITY ? value : INFINITY;
+  }
+};
+
+// Round-to-nearest's choice for a group of a weight with that range. No code stands for an infinity, so the scale
+// carries it on to the logits, where it is reported.
 TESSERA_HOST_DEVICE inline GroupScale nearest_scale(const Quantization& how, float low, float high) {
+  if (high - low == INFINITY) return {INFINITY, 0};
   const float largest = fmaxf(-low, high);
   if (how.codes == Codes::fp8 || (how.codes == Codes::int8 && !how.zero_points)) {
     return {symmetric_scale(largest, how.codes == Codes::fp8), 0};

@@ -266,21 +266,26 @@ TEST_P(CpuOps, RoundedInputsKeepANanOrAnInfinity) {
   EXPECT_FALSE(std::isfinite(out[2][0]));
 }
 
-TEST_P(CpuOps, RoundedWeightsKeepAnInfinity) {
-  HostMatrix values{3, 72}, in{2, 72};
+TEST_P(Ops, RoundedWeightsKeepANanOrAnInfinity) {
+  HostMatrix values{8, 128}, in{2, 128};
   std::ranges::fill(in.values, 1.f);
   values[1][40] = std::numeric_limits<float>::infinity();
   values[2][71] = -std::numeric_limits<float>::infinity();
-  for (const Quantization& how : {w4a16, w8a16, cpu_head_quantization}) {
-    const Linear op{.in = device().matrix(DType::fp32, in),
-                    .weight = weight_for(device(), {.num_outputs = 3, .num_inputs = 72, .quantization = how}),
-                    .out = device().matrix(DType::fp32, 2, 3)};
-    device()->pack_rows(op.weight, 0, {values[0], DType::fp32, 3, 72});
+  values[3][5] = std::numeric_limits<float>::quiet_NaN();
+  for (const Quantization& how : quantized_kinds) {
+    if (is_refused(device(), how)) return;
+    Linear op{.in = device().matrix(device().activation_dtype(), in),
+              .weight = weight_for(device(), {.num_outputs = 8, .num_inputs = 128, .quantization = how}),
+              .out = device().matrix(DType::fp32, 2, 8)};
+    if (how.input != InputCodes::none) {
+      const DType codes = how.input == InputCodes::fp8 ? DType::fp8 : DType::int8;
+      op.quantized_in = {.codes = device().matrix(codes, in), .fixed_scale = 1};
+    }
+    device()->pack_rows(op.weight, 0, {values[0], DType::fp32, 8, 128});
     device()->linear(op);
     const HostMatrix out = device().read(op.out);
     EXPECT_EQ(out[1][0], 0);
-    EXPECT_FALSE(std::isfinite(out[1][1]));
-    EXPECT_FALSE(std::isfinite(out[1][2]));
+    for (const int output : {1, 2, 3}) EXPECT_FALSE(std::isfinite(out[1][output])) << "output " << output;
   }
 }
 

@@ -56,12 +56,10 @@ inline void round_row(const Quantization& how, const float* values, int count, u
     Floats below{};
     for (int i = 0; i < size; i += lanes) {
       const Floats some = load(values + first + i, size - i);
-      above = larger(some, above);
+      above = larger(smaller(some, splat(infinity)), above);
       below = larger(-some, below);
     }
-    const float lowest = -largest_of(below), highest = largest_of(above);
-    // No zero point suits an infinite range, whose scale alone carries it on.
-    const GroupScale group = highest - lowest < infinity ? nearest_scale(how, lowest, highest) : GroupScale{infinity};
+    const GroupScale group = nearest_scale(how, -largest_of(below), largest_of(above));
     encode(values + first, size, how.codes, group, codes + first);
     *scales++ = group.scale;
     *zero_points++ = static_cast<int8_t>(group.zero_point);
