@@ -173,13 +173,10 @@ struct GemmLauncher {
         kernel == GemmKernel::sm80, MmaCore<shape, warps, A, B, Sum, a_along_depth, b_along_depth>,
         std::conditional_t<kernel == GemmKernel::wmma, WmmaCore<shape, warps, A, Sum, a_along_depth, b_along_depth>,
                            SimtCore<shape, warps, Sum, a_along_depth, b_along_depth>>>;
-    using Gemm = MultistageGemm<size, warps, Core, Source, Output>;
+    using Gemm = MultistageGemm<size, config.stages, warps, Core, Source, Output>;
     if (!has_body(multistage_gemm<Gemm>)) return not_compiled;
 
-    // Blocks of four warps leave room for a second, if three stages each allow it.
-    const int halved = (device.shared_bytes - 1024) / 2 / Gemm::stage_bytes;
-    const int fitting = warps == 4 && halved >= 3 ? halved : device.shared_bytes / Gemm::stage_bytes;
-    const int num_stages = config.stages != 0 ? config.stages : fitting < max_async_stages ? fitting : max_async_stages;
+    const int num_stages = Gemm::stages_for(device.shared_bytes);
     const int stages_bytes = num_stages * Gemm::stage_bytes, chunks_bytes = Gemm::num_warps * sizeof(SumChunk<Sum>);
     const int shared_bytes = stages_bytes > chunks_bytes ? stages_bytes : chunks_bytes;
     if (num_stages < 2 || shared_bytes > device.shared_bytes) {

@@ -9,8 +9,8 @@
 
 namespace tessera::tile::detail {
 
-// `Source` is a Batch or Groups.
-template <Coord tile, int warps, class Core, class Source, class Output>
+// `Source` is a Batch or Groups. With no `stages`, the chip's shared memory decides.
+template <Coord tile, int stages, int warps, class Core, class Source, class Output>
 struct MultistageGemm {
   using A = typename Core::OperandA;
   using B = typename Core::OperandB;
@@ -29,6 +29,13 @@ struct MultistageGemm {
     GemmSchedule schedule;  // of a batch
     int num_stages;
   };
+
+  // Blocks of four warps leave room for a second, if three stages each allow it.
+  TESSERA_HOST_DEVICE static constexpr int stages_for(int shared_bytes) {
+    const int halved = (shared_bytes - 1024) / 2 / stage_bytes;
+    const int fitting = warps == 4 && halved >= 3 ? halved : shared_bytes / stage_bytes;
+    return stages != 0 ? stages : fitting < max_async_stages ? fitting : max_async_stages;
+  }
 
   __device__ static void run_block(const Parameters& p) {
     if constexpr (Source::is_grouped) {
@@ -99,6 +106,8 @@ struct MultistageGemm {
   __device__ static void multiply_copied(Core& core, LoaderA& a, LoaderB& b, int num_steps, unsigned char* shared,
                                          int num_stages) {
     unsigned char *reading = shared, *writing = shared, *const last = shared + (num_stages - 1) * stage_bytes;
+    // A constant spares each step a branch. Code for sm_90a runs on no chip with another amount of shared memory.
+    const int pending = (stages != 0 || compiled_for_wgmma ? stages_for(max_shared_bytes) : num_stages) - 2;
     const auto load_part = [&](int part, int num_parts) {
       a.copy(writing, part, num_parts);
       b.copy(writing + A::bytes, part, num_parts);
@@ -107,7 +116,7 @@ struct MultistageGemm {
 
 #pragma unroll 1
     for (; writing < last; writing += stage_bytes) load_part(0, 1);
-    wait_for_stages(num_stages - 2);
+    wait_for_stages(pending);
     __syncthreads();
     typename Core::Fragments fragments[2];
     core.load(fragments[0], shared, shared + A::bytes, 0);
@@ -120,13 +129,15 @@ struct MultistageGemm {
           load_part(slice, Core::num_slices - 1);
         } else {
           // The last slice is in registers, so this stage is free once every warp is here.
-          wait_for_stages(num_stages - 2);
+          wait_for_stages(pending);
           __syncthreads();
           writing = reading;
           reading = reading == last ? shared : reading + stage_bytes;
         }
         core.load(fragments[(slice + 1) % 2], reading, reading + A::bytes, (slice + 1) % Core::num_slices);
         core.multiply(fragments[slice % 2]);
+        // Keeps the assembler from mixing the slices, which costs tensor cores 3% on an H100.
+        if constexpr (Core::first_arch >= 800) __syncwarp();
       }
     }
   }

@@ -239,7 +239,7 @@ class TmaGemm {
     if constexpr (promotes) {
       multiply_and_promote<columns>(feed, num_steps, sums);
     } else {
-      // The last tile's results leave every fourth step, or every second if steps are few.
+      // The last tile's results leave every fourth step, or every second if steps are few. Clusters take turns.
       const int beat = num_steps >= 16 ? 3 : 1;
       pin(sums.values);
 #pragma unroll 1
@@ -249,7 +249,7 @@ class TmaGemm {
         feed.template start<columns>(sums.values, 0, true);
         wgmma_wait<1>();
         if (step > 0) feed.release(previous);
-        if (columns == max_width && store.is_waiting() && (step & beat) == beat) store.send_one();
+        if (columns == max_width && store.is_waiting() && ((step + blockIdx.x / 2) & beat) == beat) store.send_one();
       }
       finish_product<0>(sums);
       feed.release(feed.stage);
