@@ -95,6 +95,10 @@ TEST_F(Catalogue, ACallThatNoKernelFitsFindsNothing) {
   call = problem.call();
   call.b.extent.row = 32;
   EXPECT_EQ(find_gemm(call), nullptr);
+  call = problem.call();
+  call.c = {};
+  call.options.batch.c.stride = 64;
+  EXPECT_STREQ(first.run(call).error, "batch.c needs a C.");
 }
 
 TEST_F(Catalogue, TheForcedPathPassesOverHoppersKernels) {

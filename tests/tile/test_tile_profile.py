@@ -100,6 +100,12 @@ def test_every_kernel_is_right_on_ragged_shapes(profile, device):
 
 
 @on_gpu
+def test_results_that_leave_during_the_next_tile_are_right(profile, device):
+    rows = profile("run", "--name=hopper*", "--m=4096", "--n=4096", "--k=640,4096", "--rounds=0")
+    assert {row["verdict"] for row in rows} == {"right"}
+
+
+@on_gpu
 def test_integer_sums_that_wrap_are_right(profile, device):
     rows = profile("run", "--name=sm80_uint8", "--m=8", "--n=8", "--k=200000", "--rounds=0")
     assert [row["verdict"] for row in rows] == ["right"]

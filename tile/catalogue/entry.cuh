@@ -23,6 +23,8 @@ struct Instance {
 
   template <bool launches>
   static GemmStatus attempt(const GemmCall& given) {
+    const BatchSpacing c_spacing = given.options.batch.c;
+    if (given.c.data == nullptr && c_spacing.pointers == nullptr && c_spacing.stride != 0) return batch_without_c;
     const GemmCall call = canonical(given);
     if (const GemmStatus status = check_match(named({}), call); !status) return status;
     const auto a = view_of<In, LayoutA>(call.a);

@@ -46,8 +46,8 @@ struct GemmCall {
   AnyMatrix<const void> a{}, b{}, c{};
   AnyMatrix<void> d{};
   GemmOptions options{};
-  bool xor_bits = false;  // these two as in GemmConfig
-  bool fast_sums = false;
+  bool xor_bits = false;   // as in GemmConfig
+  bool fast_sums = false;  // allows the entries that have GemmConfig's
 };
 
 struct CatalogueEntry {

@@ -29,7 +29,7 @@ GemmStatus gemm(const A& a, const B& b, const C& c, const D& d, const GemmOption
 template <GemmConfig config = GemmConfig{}, class Sum = void, detail::MatrixView A, detail::MatrixView B,
           detail::MatrixView D, class Epilogue = Chain<>>
 GemmStatus gemm(const A& a, const B& b, const D& d, GemmOptions options = {}, const Epilogue& epilogue = {}) {
-  if (options.batch.c.stride != 0 || options.batch.c.pointers != nullptr) return {"batch.c needs a C."};
+  if (detail::any_is_set(options.batch.c)) return detail::batch_without_c;
   options.batch.c = options.batch.d;
   return detail::run_gemm<config, Sum>(a, b, d, d, options, epilogue, true);
 }
@@ -60,7 +60,10 @@ GemmStatus grouped_gemm(const GemmGroup<A, B, D, C>* groups, int32_t count, cons
   using Scalar = ScalarOf<Chosen, typename RefTraits<C>::Value, typename RefTraits<D>::Value>;
   if constexpr (is_sound<fault_of<config, Chosen, true, A, B, C, D>, is_epilogue<Epilogue, Scalar>>()) {
     if (count < 0 || (count > 0 && groups == nullptr)) return {"The groups are null, or their count is negative."};
-    if (options.batch.count != 1 || options.split.count != 1) return {"A grouped GEMM takes no batch and no split."};
+    const GemmBatch& batch = options.batch;
+    if (batch.count != 1 || any_is_set(batch.a, batch.b, batch.c, batch.d) || options.split.count != 1) {
+      return {"A grouped GEMM takes no batch and no split."};
+    }
     if (const GemmStatus status = check_factors<Scalar>(options); !status || count == 0) return status;
     constexpr bool flip = contiguous<typename RefTraits<D>::Layout> == Contiguous::along_columns;
     using Group = GemmGroup<A, B, D, C>;

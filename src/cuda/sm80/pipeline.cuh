@@ -9,9 +9,6 @@
 
 namespace tessera::cuda {
 
-// The most that a block may have on L4 and RTX chips.
-inline constexpr int sm80_shared_bytes = 99 * 1024;
-
 // For each step in turn, `fetch(step, stage)` starts this thread's copies, `finish(stage)` may change what those
 // brought, and `use(step, stage)` sees what all threads brought. One loop, so that the code of each is there once.
 template <int num_stages, class Fetch, class Finish, class Use>

@@ -14,6 +14,7 @@ function(tile_gemm_program name architecture)
 endfunction()
 
 tile_gemm_program(sm90 90a-real hopper_variants.cu default_variants.cu)
+tile_gemm_program(sm89 89-virtual ada_variants.cu)
 tile_gemm_program(sm80 80-virtual sm80_variants.cu)
 tile_gemm_program(sm75 75-virtual turing_variants.cu)
 

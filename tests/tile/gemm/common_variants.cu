@@ -23,6 +23,17 @@ const bool common_variants[] = {
 
 namespace {
 
+TEST(GemmOptions, ABatchThatWouldBeIgnoredIsRefused) {
+  const TensorView matrix{reinterpret_cast<bf16*>(4096), RowMajor{8}, {8, 8}};
+  const TensorView columns{matrix.data, ColumnMajor{8}, {8, 8}};
+  EXPECT_STREQ(gemm(matrix, columns, matrix, {.batch = {.c = {.stride = 64}}}).error, "batch.c needs a C.");
+
+  using Halves = TensorRef<const fp16, RowMajor>;
+  const GemmGroup<Halves, Halves, TensorRef<float, RowMajor>>* const groups = nullptr;
+  EXPECT_STREQ(grouped_gemm<small(sm80)>(groups, 0, {.batch = {.b = {.stride = 64}}}).error,
+               "A grouped GEMM takes no batch and no split.");
+}
+
 // Of the kernel that gemm() would launch. It is only captured, so its operands need not exist.
 int threads_with_path(const char* path) {
   setenv("TESSERA_GPU_PATH", path, 1);

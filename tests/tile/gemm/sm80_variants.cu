@@ -24,6 +24,9 @@ const bool sm80_variants[] = {
         "complex_tf32_conjugate_both"),
     add<conjugating(small(sm80), true, false), Rows<Planar<fp16>>, Rows<Planar<fp16>>, Rows<Planar<fp16>>>(
         "planar_fp16_conjugate_a"),
+    add<small(sm80), Rows<Planar<double>>, Columns<Planar<double>>, Rows<Planar<double>>>("planar_fp64"),
+    add<sm80, Columns<Planar<tf32>>, Rows<Planar<tf32>>, Rows<Planar<float>>>("planar_tf32_in_a_halved_tile"),
+    add<sm80, Columns<tf32>, Rows<tf32>, Rows<float>>("tf32_in_a_halved_tile"),
     add<small(sm80), Rows<Complex<bf16>>, Columns<Planar<bf16>>, Rows<Complex<float>>>("complex_and_planar_bf16"),
     add<small(sm80), Of<int8_t, ColumnMajorInterleaved<32>>, Of<int8_t, RowMajorInterleaved<32>>,
         Of<int8_t, ColumnMajorInterleaved<32>>>("int8_interleaved"),

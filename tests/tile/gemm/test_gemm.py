@@ -84,7 +84,7 @@ def test_bad_configuration_gives_one_readable_error(nvcc, tmp_path, advice):
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize("target", ["sm90", "sm80", "sm75"])
+@pytest.mark.parametrize("target", ["sm90", "sm89", "sm80", "sm75"])
 def test_every_type_and_layout(cuda_build, target):
     program = f"tile_gemm_{target}_test"
     run("cmake", "--build", cuda_build, "--target", program)

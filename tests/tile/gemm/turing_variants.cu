@@ -8,6 +8,8 @@ const bool turing_variants[] = {
     add<small(wmma), Columns<fp16>, Rows<fp16>, Either<fp16>, With<fp16>>("wmma_fp16_sums"),
     add<wmma, Either<int8_t>, Either<int8_t>, Either<int32_t>>("wmma_int8"),
     add<small(wmma), Either<int4_t>, Either<int4_t>, Rows<int32_t>>("wmma_int4"),
+    add<small(wmma), Rows<uint8_t>, Columns<uint8_t>, Rows<int32_t>>("wmma_uint8"),
+    add<small(wmma), Rows<uint4_t>, Columns<uint4_t>, Rows<int32_t>>("wmma_uint4"),
     add<xoring(small(wmma)), Either<uint1_t>, Either<uint1_t>, Rows<int32_t>>("wmma_xor"),
     add<simt, Rows<float>, Rows<float>, Rows<float>, With<void, Affine>>("simt_fp32"),
     add<small(simt), Columns<double>, Columns<double>, Rows<double>>("simt_fp64"),

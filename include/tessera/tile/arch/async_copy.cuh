@@ -5,6 +5,9 @@
 
 namespace tessera::tile::detail {
 
+// What a block may have on every chip with cp.async. L4 and RTX chips offer no more.
+inline constexpr int sm80_shared_bytes = 99 * 1024;
+
 // Copies the first `valid_bytes` and zeroes the rest. Both addresses are multiples of `bytes`; with no valid bytes,
 // `from` is not read.
 template <int bytes = 16>

@@ -29,7 +29,7 @@ struct GemmConfig {
   bool conjugate_a = false;
   bool conjugate_b = false;
   bool xor_bits = false;   // 1-bit operands: count the bits that differ, and not those set in both
-  bool fast_sums = false;  // FP8: leave the sums on Hopper's tensor cores, which keep 14 bits
+  bool fast_sums = false;  // FP8: leave the sums to FP8 tensor cores, which keep 14 bits on Hopper
 };
 
 // A real or complex factor. It is rounded to the type in which the epilogue computes.

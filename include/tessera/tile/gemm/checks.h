@@ -120,13 +120,17 @@ GemmStatus check_arguments(const A& a, const B& b, const C& c, const D& d, const
   return {};
 }
 
+inline constexpr GemmStatus batch_without_c{"batch.c needs a C."};
+
+template <class... Spacing>
+constexpr bool any_is_set(Spacing... spacing) {
+  return ((spacing.stride != 0 || spacing.pointers != nullptr) || ...);
+}
+
 template <class Scalar, class A, class C, class D>
 GemmStatus check_reduction(const A& a, const C& c, const D& d, const GemmOptions& options) {
   const GemmBatch& batch = options.batch;
-  const BatchSpacing unused[] = {batch.b, batch.c, batch.d};
-  for (const BatchSpacing spacing : unused) {
-    if (spacing.stride != 0 || spacing.pointers != nullptr) return {"A reduction's batch has only a count and an A."};
-  }
+  if (any_is_set(batch.b, batch.c, batch.d)) return {"A reduction's batch has only a count and an A."};
   if (options.split.count != 1) return {"A reduction takes no split."};
   if (const GemmStatus status = check_output<Scalar>(c, d, options, 1); !status) return status;
   if (const GemmStatus status = check_operand(a, batch.a, batch.count); !status) return status;

@@ -174,8 +174,20 @@ struct GemmLauncher {
         std::conditional_t<kernel == GemmKernel::wmma, WmmaCore<shape, warps, A, Sum, a_along_depth, b_along_depth>,
                            SimtCore<shape, warps, Sum, a_along_depth, b_along_depth>>>;
     using Gemm = MultistageGemm<size, config.stages, warps, Core, Source, Output>;
-    if (!has_body(multistage_gemm<Gemm>)) return not_compiled;
+    // tf32 across the depth is padded, and a default tile must leave every chip room for two stages.
+    if constexpr (config.tile == Coord{} && 2 * Gemm::stage_bytes > sm80_shared_bytes) {
+      constexpr Coord half =
+          size.row > size.column ? Coord{size.row / 2, size.column} : Coord{size.row, size.column / 2};
+      return multistage_along<kernel, half, a_along_depth, b_along_depth>();
+    } else {
+      return start_multistage<Gemm>();
+    }
+  }
 
+  template <class Gemm>
+  Attempt start_multistage() const {
+    if (!has_body(multistage_gemm<Gemm>)) return not_compiled;
+    constexpr Coord size{Gemm::tile_rows, Gemm::tile_columns};
     const int num_stages = Gemm::stages_for(device.shared_bytes);
     const int stages_bytes = num_stages * Gemm::stage_bytes, chunks_bytes = Gemm::num_warps * sizeof(SumChunk<Sum>);
     const int shared_bytes = stages_bytes > chunks_bytes ? stages_bytes : chunks_bytes;

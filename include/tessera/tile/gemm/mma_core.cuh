@@ -15,6 +15,9 @@ class MmaCore {
   static constexpr int down = WarpGrid{config.tile, num_warps}.warp_tile().row / 16;
   static constexpr int across = WarpGrid{config.tile, num_warps}.warp_tile().column / 16;
   static constexpr bool half_sums = std::is_same_v<Sum, fp16>;
+  // FP8 instructions may keep fewer bits of a sum than fp32 has. Chips before Ada lack them, and Hopper emulates them.
+  static constexpr bool widens =
+      bits == 8 && !is_integer<A> && (!config.fast_sums || compiled_arch < 890 || compiled_arch == 900);
 
   using Word = std::conditional_t<bits == 64, double, uint32_t>;
   static constexpr int num_words = 16 / sizeof(Word);
@@ -117,7 +120,7 @@ class MmaCore {
           mma_sync(sums, a[row][0], a[row][1], right[0]);
         } else if constexpr (half_sums) {
           mma_sync_half_sums(sums, a[row], right[0], right[1]);
-        } else if constexpr (bits == 8 && !is_integer<A> && (compiled_arch < 890 || compiled_arch == 900)) {
+        } else if constexpr (widens) {
           mma_sync_widened<a_type, b_type>(sums, a[row], right[0], right[1]);
         } else {
           mma_sync<a_type, b_type>(sums, a[row], right[0], right[1]);
