@@ -209,6 +209,12 @@ void check_mode(Device& device, Quantization how, const std::vector<int>& group_
   check_packed(device, c, {1, 5});
 }
 
+TEST_P(Ops, LinearTakesMoreRowsThanTheCpuRoundsAtOnce) {
+  for (const Quantization& how : {Quantization{}, int8, w4a16}) {
+    check_packed(device(), {.num_outputs = 8, .num_inputs = 4104, .quantization = how}, {700});
+  }
+}
+
 TEST_P(Ops, QuantizedLinearRunsFp8) { check_mode(device(), fp8, {0}, false); }
 TEST_P(Ops, QuantizedLinearRunsFp8Blocks) { check_mode(device(), fp8_blocks, {128, 256}, false); }
 TEST_P(Ops, QuantizedLinearRunsInt8) { check_mode(device(), int8, {0}, false); }
