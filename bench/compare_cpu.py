@@ -227,11 +227,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as work:
         comparison = Comparison(options, Path(work))
         shapes = [comparison.shrunk(shape) for shape in options.shape or [BENCH / "shapes/llama-3.2-1b"]]
+        # A child's peak counts this process's so far, which the other rows raise.
+        if "memory" in rows:
+            comparison.print_memory(shapes, modes)
         for shape in shapes:
             for mode in modes if loads else []:
                 comparison.print_steps(shape, mode, loads)
-        if "memory" in rows:
-            comparison.print_memory(shapes, modes)
         if "first-token" in rows:
             comparison.print_first_token(modes)
         if "tokenizer" in rows:
