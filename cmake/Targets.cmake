@@ -10,7 +10,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  # It caches nothing that uses a precompiled header unless it may overlook these.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
 endif()
 
 # Contraction is off so that the source alone decides how every sum is rounded.
@@ -33,11 +34,28 @@ function(tessera_position_independent target)
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
 endfunction()
 
+# Parsing these takes most of a small file's time. The first target of a kind compiles them for the rest.
+set(precompiled_for_library algorithm array atomic charconv chrono cmath condition_variable deque filesystem fstream
+  functional map memory mutex numeric optional set span sstream string thread unordered_map variant vector)
+set(precompiled_for_test ${precompiled_for_library} random gmock/gmock.h)
+
+function(tessera_precompile target kind)
+  get_property(first GLOBAL PROPERTY tessera_first_${kind})
+  if(first)
+    target_precompile_headers(${target} REUSE_FROM ${first})
+  else()
+    list(TRANSFORM precompiled_for_${kind} REPLACE ".+" "<\\0>" OUTPUT_VARIABLE headers)
+    target_precompile_headers(${target} PRIVATE ${headers})
+    set_property(GLOBAL PROPERTY tessera_first_${kind} ${target})
+  endif()
+endfunction()
+
 # tessera_library(NAME SOURCES ... [USES ...]) declares the static library tessera_NAME.
 function(tessera_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
   add_library(tessera_${name} STATIC ${arg_SOURCES})
   tessera_position_independent(tessera_${name})
+  tessera_precompile(tessera_${name} library)
   target_include_directories(tessera_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(tessera_${name} PUBLIC ${arg_USES})
 endfunction()
@@ -48,7 +66,9 @@ function(tessera_test name)
   add_executable(${name}_test ${arg_SOURCES})
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
-  target_link_libraries(${name}_test PRIVATE ${arg_USES} GTest::gmock GTest::gtest_main)
+  tessera_precompile(${name}_test test)
+  # A precompiled header needs the same definitions everywhere, and fmt brings one.
+  target_link_libraries(${name}_test PRIVATE ${arg_USES} fmt::fmt-header-only GTest::gmock GTest::gtest_main)
   include(GoogleTest)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300)
 endfunction()

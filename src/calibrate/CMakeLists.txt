@@ -4,4 +4,4 @@ tessera_library(calibrate
 
 # The loops between the back end's products are left to the compiler to vectorise.
 set_source_files_properties(algebra.cpp observer.cpp rounding.cpp PROPERTIES
-  COMPILE_OPTIONS "-O3;-fno-trapping-math")
+  COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)

@@ -85,8 +85,9 @@ TEST(Json, KeysAreLimitedForEachObjectThatKeepsTheirOrder) {
 }
 
 TEST(Json, BadTextGetsAShortMessage) {
+  const std::string long_word(100'000, 'a');
   for (const std::string& text : {std::string(), std::string("]]"), std::string("{\"a\":1,}"), std::string("\"\xff\""),
-                                  std::string(1000, '9'), '"' + std::string(100'000, 'a')}) {
+                                  std::string(1000, '9'), '"' + long_word}) {
     EXPECT_TRUE(refuses([&] { parse_json(text, "config.json"); }, "config.json is not valid JSON: "));
   }
 }

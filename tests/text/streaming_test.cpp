@@ -111,7 +111,8 @@ TEST(StopStrings, SendsExactlyWhatIsSafeAfterEveryChunk) {
 
 TEST(StopStrings, HoldsALongNearMatchWithoutRescanningIt) {
   constexpr size_t length = 1 << 20;
-  StopStrings stops({std::string(length, 'a') + "b"});
+  const std::string near_match(length, 'a');
+  StopStrings stops({near_match + "b"});
   size_t num_sent = 0;
   for (size_t i = 0; i < 3 * length; ++i) num_sent += stops.push("a").size();
   EXPECT_EQ(num_sent, 2 * length);
