@@ -39,13 +39,12 @@ def test_only_the_cpu_rounds_the_head_and_a_table_tied_to_it(tied, device, progr
 
 @pytest.mark.hub
 @pytest.mark.acceptance
-@pytest.mark.parametrize("flags", [[], ["--quantize=w8a16"]])
-def test_the_cpus_roundings_move_perplexity_less_than_half_a_percent_in_bf16_and_w8a16(
-    flags, tessera, corpus, tmp_path
-):
+@pytest.mark.parametrize("flags", [[], ["--quantize=w8a16"], ["--quantize=w4a16"]])
+def test_the_cpus_roundings_move_perplexity_less_than_half_a_percent(flags, tessera, corpus, tmp_path):
     """In fp32 the same codes meet unrounded inputs, an fp32 cache and a plain head."""
     text = tmp_path / "text.txt"
-    text.write_text("".join(path.read_text("utf-8-sig")[:12000] for path in sorted((corpus / "text").iterdir())))
+    # All 77,000 tokens: on 6,000, the sample alone moves the change by nearly as much as the limit.
+    text.write_text("".join(path.read_text("utf-8-sig") for path in sorted((corpus / "text").iterdir())))
 
     def perplexity(dtype):
         command = [tessera, "perplexity", "HuggingFaceTB/SmolLM2-135M-Instruct", text, "--context=512", "--json"]
